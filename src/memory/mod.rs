@@ -1,0 +1,1 @@
+//! Memory shared between ranks.
