@@ -1,6 +1,12 @@
 //! The library's one error type.
 
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+
+use nix::errno::Errno;
+
+use crate::driver::{DeviceUuid, Imex, status};
 
 /// The result of a FerroEP call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -106,12 +112,194 @@ pub enum Error {
         /// The deadline of each wait.
         timeout: Duration,
     },
+
+    /// Some ranks did not join a collective call. The group cannot be used again.
+    #[error(
+        "rank {} {}; check that every rank is alive and makes the same collective calls",
+        list(.missing),
+        .waited.map_or("left the group".into(), |time| format!("did not arrive within {time:?}"))
+    )]
+    #[non_exhaustive]
+    Absent {
+        /// The ranks that were waited for.
+        missing: Vec<usize>,
+        /// The deadline that passed, or `None` if the ranks are known to have gone.
+        waited: Option<Duration>,
+    },
+
+    /// A [`Bootstrap`](crate::group::Bootstrap) failed. Made by [`Error::bootstrap`].
+    #[error("the all-gather between the ranks failed: {cause}")]
+    #[non_exhaustive]
+    Bootstrap {
+        /// What the implementation reported.
+        cause: String,
+    },
+
+    /// A collective call failed on another rank, which got the error itself.
+    #[error("{stage} failed on rank {rank}: {cause}")]
+    #[non_exhaustive]
+    Peer {
+        /// The rank that failed.
+        rank: usize,
+        /// The step that it failed in.
+        stage: &'static str,
+        /// Its error message.
+        cause: String,
+    },
+
+    /// A CUDA driver call failed.
+    #[error("{call} failed with {}", status::explain(*.code))]
+    #[non_exhaustive]
+    Driver {
+        /// The driver function.
+        call: &'static str,
+        /// Its `CUresult`.
+        code: u32,
+    },
+
+    /// The CUDA driver lacks a function.
+    #[error("the CUDA driver has no {call}; upgrade the driver")]
+    #[non_exhaustive]
+    DriverTooOld {
+        /// The driver function.
+        call: &'static str,
+    },
+
+    /// A system call failed.
+    #[error("{action} failed: {source}; {}", os_remedy(.source))]
+    #[non_exhaustive]
+    Os {
+        /// What was being done.
+        action: &'static str,
+        /// The system's error.
+        source: Arc<io::Error>,
+    },
+
+    /// This process does not see a GPU that it needs.
+    #[error(
+        "device {wanted} is not visible to this process, which sees {}; \
+         check the NVIDIA driver and CUDA_VISIBLE_DEVICES",
+        by_ordinal(.visible)
+    )]
+    #[non_exhaustive]
+    DeviceNotVisible {
+        /// The ordinal or UUID asked for.
+        wanted: String,
+        /// The visible GPUs, by ordinal.
+        visible: Vec<DeviceUuid>,
+    },
+
+    /// Memory cannot be shared, or not in the way asked for.
+    #[error("the memory at {address:#x} cannot be shared: {reason}")]
+    #[non_exhaustive]
+    NotShareable {
+        /// The address asked for.
+        address: u64,
+        /// What the memory is, and what would work.
+        reason: String,
+    },
+
+    /// A driver call that involves a fabric handle failed.
+    #[error("{cause} ({imex})")]
+    #[non_exhaustive]
+    Fabric {
+        /// The driver's error.
+        cause: String,
+        /// The state of IMEX in this process, which holds the remedy.
+        imex: Imex,
+    },
+
+    /// A peer's memory could not be mapped. Nothing was left behind.
+    #[error("{importer} cannot map the memory of {exporter}: {cause}")]
+    #[non_exhaustive]
+    Unreachable {
+        /// The process, host, GPU and clique that asked.
+        importer: String,
+        /// The same for the owner.
+        exporter: String,
+        /// What failed.
+        cause: String,
+    },
+
+    /// No permitted kind of handle worked. A collective call gives this on every rank.
+    #[error("memory cannot be shared:\n  {}", .attempts.join("\n  "))]
+    #[non_exhaustive]
+    NoHandleKind {
+        /// Each kind that was tried, with the cause of its failure and the remedy.
+        attempts: Vec<String>,
+    },
+
+    /// A descriptor is cut short, corrupt or of another version.
+    #[error("the memory descriptor {problem}")]
+    #[non_exhaustive]
+    BadDescriptor {
+        /// What is wrong, and what to do.
+        problem: String,
+    },
+
+    /// The symmetric heap has no free range that is long enough.
+    #[error(
+        "the symmetric heap has no room for {requested} bytes: its longest free range is \
+         {largest_free} of {bytes} bytes; drop some blocks, or grow the heap"
+    )]
+    #[non_exhaustive]
+    HeapFull {
+        /// The size asked for.
+        requested: usize,
+        /// The largest size that would succeed.
+        largest_free: usize,
+        /// The size of the heap.
+        bytes: usize,
+    },
 }
 
 impl Error {
     pub(crate) fn invalid(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
         Self::Invalid { cause: cause.into(), remedy: remedy.into() }
     }
+
+    /// The error for your own [`Bootstrap`](crate::group::Bootstrap) to return.
+    pub fn bootstrap(cause: impl ToString) -> Self {
+        Self::Bootstrap { cause: cause.to_string() }
+    }
+
+    pub(crate) fn os<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Self {
+        move |error| Self::Os { action, source: Arc::new(error.into()) }
+    }
+
+    pub(crate) fn is_out_of_memory(&self) -> bool {
+        match self {
+            Self::Driver { code, .. } => *code == status::OUT_OF_MEMORY,
+            Self::Os { source, .. } => source.kind() == io::ErrorKind::OutOfMemory,
+            _ => false,
+        }
+    }
+
+    /// Whether the context or the whole driver has gone, and taken its objects along.
+    pub(crate) fn is_lost_context(&self) -> bool {
+        use status::{CONTEXT_IS_DESTROYED, DEINITIALIZED, INVALID_CONTEXT};
+        let Self::Driver { code, .. } = *self else { return false };
+        matches!(code, DEINITIALIZED | INVALID_CONTEXT | CONTEXT_IS_DESTROYED)
+    }
+}
+
+/// Locks even after another thread's panic: no lock here is held over a half-made change.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn os_remedy(error: &io::Error) -> &'static str {
+    match error.raw_os_error().map(Errno::from_raw) {
+        Some(Errno::EMFILE | Errno::ETOOMANYREFS) => "raise the limit on open files (ulimit -n)",
+        Some(Errno::ENOMEM) => "ask for less, or raise the limit on address space (ulimit -v)",
+        Some(Errno::EPERM | Errno::EACCES) => "allow this in the container's security profile",
+        _ => "check that the peer is alive, on this host, and run by the same user",
+    }
+}
+
+fn by_ordinal(devices: &[DeviceUuid]) -> String {
+    let named: Vec<_> = devices.iter().enumerate().map(|(i, id)| format!("{i} = {id}")).collect();
+    if named.is_empty() { "none".into() } else { named.join(", ") }
 }
 
 fn list(ranks: &[usize]) -> String {

@@ -1,1 +1,26 @@
-//! The CUDA driver.
+//! The CUDA driver behind one trait, and an owner for each object that it hands out.
+//!
+//! Nothing outside this module sees a raw driver handle or cudarc's bindings.
+
+mod api;
+mod device;
+mod entry;
+mod imex;
+mod launch;
+mod libcuda;
+mod memory;
+mod nvml;
+mod owned;
+pub(crate) mod status;
+mod stream;
+
+pub use api::{Access, Clique, DeviceUuid};
+pub(crate) use api::{
+    HandleTypes, Opaque, Place, PointerAttributes, RawStream, Shareable, ShareableType,
+};
+pub use device::Device;
+pub use imex::Imex;
+pub(crate) use launch::{Kernel, Module};
+pub(crate) use memory::{AddressRange, Mapping, Physical, Pointer, Pool};
+pub(crate) use owned::{first_release_error, report_release};
+pub(crate) use stream::{Event, OwnedStream, PinnedMemory};

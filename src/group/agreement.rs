@@ -1,0 +1,106 @@
+//! One verdict for all ranks.
+//!
+//! A bare `?` between two collective calls would strand the other ranks, so each stage of a
+//! collective call gathers its outcome, errors included.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::Bootstrap;
+use crate::{Error, Result};
+
+/// The failure of a stage. Every rank gets the same one.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Failure {
+    pub rank: usize,
+    pub cause: String,
+    pub out_of_memory: bool,
+    #[serde(skip)]
+    stage: &'static str,
+    #[serde(skip)]
+    own: Option<Box<Error>>,
+}
+
+/// A rank that failed keeps its own error, and the others learn of it.
+impl From<Failure> for Error {
+    fn from(Failure { rank, stage, cause, own, .. }: Failure) -> Self {
+        own.map_or(Self::Peer { rank, stage, cause }, |own| *own)
+    }
+}
+
+/// Like [`gather`], for a caller that can recover from a failed stage.
+///
+/// The outer error means that the group itself is broken.
+pub(crate) fn vote<T: Serialize + DeserializeOwned>(
+    group: &dyn Bootstrap,
+    stage: &'static str,
+    outcome: Result<T>,
+) -> Result<Result<Vec<T>, Failure>> {
+    let outcome = outcome.map_err(|error| Failure {
+        rank: group.rank(),
+        cause: error.to_string(),
+        out_of_memory: error.is_out_of_memory(),
+        stage,
+        own: Some(Box::new(error)),
+    });
+    // An empty message makes every rank fail together, in `decode`.
+    let messages =
+        group.all_gather(&postcard::to_stdvec(&(stage, &outcome)).unwrap_or_default())?;
+    if messages.len() != group.size() || group.rank() >= group.size() {
+        let (rank, size, count) = (group.rank(), group.size(), messages.len());
+        return Err(Error::bootstrap(format!("rank {rank} of {size} got {count} messages")));
+    }
+
+    let (mut values, mut failures) = (Vec::with_capacity(messages.len()), Vec::new());
+    for (rank, message) in messages.iter().enumerate() {
+        match decode(rank, stage, message)? {
+            Ok(value) => values.push(value),
+            Err(failure) => failures.push(failure),
+        }
+    }
+    // Lack of memory comes first, so that nobody mistakes it for a missing feature.
+    Ok(match failures.into_iter().min_by_key(|failure| !failure.out_of_memory) {
+        None => Ok(values),
+        Some(first) => Err(Failure { stage, own: outcome.err().and_then(|own| own.own), ..first }),
+    })
+}
+
+fn decode<T: DeserializeOwned>(
+    rank: usize,
+    stage: &str,
+    message: &[u8],
+) -> Result<Result<T, Failure>> {
+    let unreadable = |error| {
+        Error::invalid(
+            format!("the message of rank {rank} in \"{stage}\" is unreadable ({error})"),
+            "run the same version of FerroEP on every rank",
+        )
+    };
+    let (theirs, outcome) = postcard::take_from_bytes::<&str>(message).map_err(unreadable)?;
+    if theirs != stage {
+        return Err(Error::invalid(
+            format!("rank {rank} is at \"{theirs}\" while this rank is at \"{stage}\""),
+            "make the same collective calls in the same order on every rank",
+        ));
+    }
+    postcard::from_bytes(outcome).map_err(unreadable)
+}
+
+/// Every rank's value, or an error on every rank if any of them failed.
+pub(crate) fn gather<T: Serialize + DeserializeOwned>(
+    group: &dyn Bootstrap,
+    stage: &'static str,
+    outcome: Result<T>,
+) -> Result<Vec<T>> {
+    Ok(vote(group, stage, outcome)??)
+}
+
+/// This rank's value, or an error on every rank if any of them failed. Also a barrier.
+pub(crate) fn agree<T>(
+    group: &dyn Bootstrap,
+    stage: &'static str,
+    outcome: Result<T>,
+) -> Result<T> {
+    gather(group, stage, outcome.as_ref().map(drop).map_err(Error::clone))?;
+    outcome
+}

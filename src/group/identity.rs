@@ -1,0 +1,76 @@
+//! Which process this is, and on which host.
+//!
+//! Host names and pids repeat across containers, so they appear in messages only.
+
+use std::os::unix::fs::MetadataExt;
+use std::sync::Mutex;
+use std::{fmt, fs};
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::error::lock;
+use crate::{Error, Result};
+
+/// Drawn at random once in each process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct ProcessId(Uuid);
+
+impl ProcessId {
+    pub(crate) fn random() -> Self {
+        Self(Uuid::new_v4())
+    }
+}
+
+/// The kernel's boot id, which containers share, or the full host name where that is hidden.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct HostId(pub String);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    pub process: ProcessId,
+    pub host: HostId,
+    /// Legacy IPC works within one of these. `None` on a kernel without namespaces.
+    pub pid_namespace: Option<u64>,
+    /// Abstract sockets work within one of these.
+    pub net_namespace: Option<u64>,
+    pub host_name: String,
+    pub pid: u32,
+}
+
+impl Identity {
+    pub(crate) fn current() -> Result<Self> {
+        static CURRENT: Mutex<Option<Identity>> = Mutex::new(None);
+        let mut current = lock(&CURRENT);
+        match &*current {
+            // A forked child inherits the value, and must draw its own.
+            Some(known) if known.pid == std::process::id() => Ok(known.clone()),
+            _ => Ok(current.insert(Self::read()?).clone()),
+        }
+    }
+
+    pub(crate) fn shares_pid_namespace(&self, other: &Self) -> bool {
+        (&self.host, self.pid_namespace) == (&other.host, other.pid_namespace)
+    }
+
+    fn read() -> Result<Self> {
+        let host_name = nix::unistd::gethostname().map_err(Error::os("reading the host name"))?;
+        let host_name = host_name.to_string_lossy().into_owned();
+        let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id");
+        let namespace = |kind| Some(fs::metadata(format!("/proc/self/ns/{kind}")).ok()?.ino());
+        Ok(Self {
+            process: ProcessId::random(),
+            host: HostId(boot_id.unwrap_or_else(|_| host_name.clone())),
+            pid_namespace: namespace("pid"),
+            net_namespace: namespace("net"),
+            host_name,
+            pid: std::process::id(),
+        })
+    }
+}
+
+impl fmt::Display for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "pid {} on host {}", self.pid, self.host_name)
+    }
+}

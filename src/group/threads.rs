@@ -1,0 +1,95 @@
+//! Ranks that are threads of one process.
+
+use std::fmt;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::Duration;
+
+use super::Bootstrap;
+use crate::error::lock;
+use crate::{Error, Result};
+
+/// One rank of a group of threads. Move it into its thread: if that thread ends or panics, the
+/// ranks that wait for it then fail at once.
+pub struct ThreadGroup {
+    rank: usize,
+    size: usize,
+    timeout: Duration,
+    meeting: Arc<(Mutex<Meeting>, Condvar)>,
+}
+
+#[derive(Default)]
+struct Meeting {
+    round: u64,
+    arrived: Vec<Option<Vec<u8>>>,
+    /// The last full round. The next cannot replace it before every rank has read it.
+    completed: Arc<Vec<Vec<u8>>>,
+    departed: Vec<usize>,
+    /// Once a round fails the ranks are out of step, so all later ones fail alike.
+    broken: Option<Error>,
+}
+
+impl ThreadGroup {
+    /// Makes the ranks of one group, in order. Each all-gather waits at most `timeout`.
+    pub fn create(size: usize, timeout: Duration) -> Vec<Self> {
+        let meeting = Meeting { arrived: vec![None; size], ..Meeting::default() };
+        let meeting = Arc::new((Mutex::new(meeting), Condvar::new()));
+        (0..size).map(|rank| Self { rank, size, timeout, meeting: meeting.clone() }).collect()
+    }
+}
+
+impl Bootstrap for ThreadGroup {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let (meeting, changed) = &*self.meeting;
+        let mut meeting = lock(meeting);
+        let round = meeting.round;
+        meeting.arrived[self.rank] = Some(bytes.to_vec());
+        if meeting.broken.is_none() && meeting.arrived.iter().all(Option::is_some) {
+            let messages = meeting.arrived.iter_mut().filter_map(Option::take).collect();
+            meeting.completed = Arc::new(messages);
+            meeting.round += 1;
+            changed.notify_all();
+        }
+        let waiting = |now: &mut Meeting| {
+            now.round == round && now.broken.is_none() && now.departed.is_empty()
+        };
+        let (mut meeting, _) = changed
+            .wait_timeout_while(meeting, self.timeout, waiting)
+            .unwrap_or_else(PoisonError::into_inner);
+        if meeting.round != round {
+            let completed = meeting.completed.clone();
+            drop(meeting);
+            return Ok(completed.to_vec());
+        }
+
+        let error = if meeting.departed.is_empty() {
+            let missing = (0..self.size).filter(|&rank| meeting.arrived[rank].is_none()).collect();
+            Error::Absent { missing, waited: Some(self.timeout) }
+        } else {
+            Error::Absent { missing: meeting.departed.clone(), waited: None }
+        };
+        changed.notify_all();
+        Err(meeting.broken.get_or_insert(error).clone())
+    }
+}
+
+impl Drop for ThreadGroup {
+    fn drop(&mut self) {
+        let (meeting, changed) = &*self.meeting;
+        lock(meeting).departed.push(self.rank);
+        changed.notify_all();
+    }
+}
+
+impl fmt::Debug for ThreadGroup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ThreadGroup(rank {} of {})", self.rank, self.size)
+    }
+}

@@ -1,0 +1,231 @@
+//! The collective steps: meet, choose a handle kind, swap memory, and let it go.
+
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::descriptor::{Descriptor, Manifest, inconsistent};
+use super::segment::View;
+use super::topology::{Domains, Endpoint, limit_of};
+use super::{Access, HandleKind, Location, Topology, export, import};
+use crate::driver::first_release_error;
+use crate::group::fd_server::{FdServer, Ticket};
+use crate::group::{Bootstrap, Failure, agree, gather, vote};
+use crate::{Error, Result};
+
+/// The outer error is a broken group. The inner one is a failure that all ranks have undone.
+pub(super) type Attempt<T> = Result<Result<T, Failure>>;
+
+/// Each rank's memory, where this process has mapped it.
+pub(super) type Views = Vec<Option<View>>;
+
+/// Named values that must be equal on every rank.
+pub(super) type Settings = Vec<(String, String)>;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Offer {
+    manifest: Manifest,
+    ticket: Option<Ticket>,
+}
+
+/// One rank's knowledge of the others.
+pub(super) struct Roster {
+    pub rank: usize,
+    pub ranks: Vec<Endpoint>,
+    pub location: Location,
+    node_size: usize,
+    timeout: Duration,
+}
+
+impl Roster {
+    pub(super) fn meet(
+        group: &dyn Bootstrap,
+        location: &Location,
+        topology: Topology,
+        timeout: Duration,
+        mut settings: Settings,
+    ) -> Result<Self> {
+        settings.push(("topology".into(), topology.to_string()));
+        settings.push(("location".into(), location.device().map_or("host", |_| "cuda").into()));
+        let hello = Endpoint::new(location, false).map(|endpoint| (endpoint, settings));
+        let (mut ranks, settings): (Vec<_>, Vec<_>) =
+            gather(group, "meeting the ranks", hello)?.into_iter().unzip();
+        require_equal(&settings)?;
+        if ranks.iter().any(|rank| rank.identity.host != ranks[0].identity.host) {
+            ranks = gather(group, "finding NVLink cliques", Endpoint::new(location, true))?;
+        }
+        let node_size = topology.node_size(ranks.len())?;
+        Ok(Self { rank: group.rank(), ranks, location: location.clone(), node_size, timeout })
+    }
+
+    /// Starts a later collective call. A wrong group is an error on all of its ranks.
+    pub(super) fn check(&self, group: &dyn Bootstrap) -> Result<()> {
+        let (ours, theirs) = ((self.rank, self.ranks.len()), (group.rank(), group.size()));
+        if ours == theirs {
+            return Ok(());
+        }
+        Err(Error::invalid(
+            format!("the memory has (rank, size) {ours:?} but the group has {theirs:?}"),
+            "pass the group that created it",
+        ))
+    }
+
+    pub(super) fn domains(&self, kind: HandleKind) -> Domains {
+        Domains::of(&self.ranks, kind, self.node_size)
+    }
+
+    /// Whether this rank's domain holds a rank of another process.
+    pub(super) fn crosses_processes(&self, domains: &Domains) -> bool {
+        let process = |rank: usize| self.ranks[rank].identity.process;
+        (0..self.ranks.len())
+            .any(|peer| domains.joins(self.rank, peer) && process(peer) != process(self.rank))
+    }
+
+    /// Tries each kind, the farthest-reaching first, until one works on all ranks.
+    pub(super) fn choose<T>(
+        &self,
+        forced: Option<HandleKind>,
+        mut attempt: impl FnMut(HandleKind, &Domains) -> Attempt<T>,
+    ) -> Result<(HandleKind, Domains, T)> {
+        let with_domains = |kind| (kind, self.domains(kind));
+        let mut kinds: Vec<_> =
+            self.location.handle_kinds(None)?.into_iter().map(with_domains).collect();
+        kinds.sort_by_key(|(_, domains)| domains.count());
+        if let Some(kind) = forced {
+            self.location.handle_kinds(forced)?;
+            self.require_reach(kind, &kinds[0].1)?;
+            kinds.retain(|&(candidate, _)| candidate == kind);
+        }
+
+        let mut attempts = Vec::new();
+        for (kind, domains) in kinds {
+            match attempt(kind, &domains)? {
+                Ok(value) => {
+                    if self.rank == 0 {
+                        let (ranks, domains) = (self.ranks.len(), domains.count());
+                        tracing::info!(ranks, domains, "sharing memory by {kind} handle");
+                    }
+                    return Ok((kind, domains, value));
+                }
+                Err(failure) if failure.out_of_memory => return Err(failure.into()),
+                Err(Failure { rank, cause, .. }) => {
+                    tracing::debug!(%kind, rank, cause, "handle kind is unusable");
+                    attempts.push(format!("{kind} handles, on rank {rank}: {cause}"));
+                }
+            }
+        }
+        Err(Error::NoHandleKind { attempts })
+    }
+
+    /// A forced kind must not quietly split a domain.
+    fn require_reach(&self, kind: HandleKind, widest: &Domains) -> Result<()> {
+        let Some((a, b)) = self.domains(kind).parted_pair(widest) else { return Ok(()) };
+        let (a, b, limit) = (self.name(a), self.name(b), limit_of(kind));
+        Err(Error::invalid(
+            format!("{kind} handles stay within {limit}, so they cannot join {a} and {b}"),
+            "leave the handle kind open, or part these ranks with the topology vnode:N",
+        ))
+    }
+
+    pub(super) fn name(&self, rank: usize) -> String {
+        format!("rank {rank} ({})", self.ranks[rank])
+    }
+
+    pub(super) fn describe(&self, view: &View, kind: Option<HandleKind>) -> Result<Descriptor> {
+        export::describe(&self.location, self.ranks[self.rank].clone(), view, kind)
+    }
+
+    /// Maps the memory that the ranks of this rank's domain offer, its own included.
+    ///
+    /// After a failure no rank holds an import, so each may free what it offered.
+    pub(super) fn swap(
+        &self,
+        group: &dyn Bootstrap,
+        domains: &Domains,
+        mine: Result<Option<Descriptor>>,
+    ) -> Attempt<Views> {
+        let mine = mine.and_then(|mine| match &mine {
+            Some(own) if !self.crosses_processes(domains) => {
+                own.prove_importable(&self.location).map(|()| mine)
+            }
+            _ => Ok(mine),
+        });
+        self.with_offers(group, mine, |offers| {
+            let import = |(peer, offer): (usize, &Option<Offer>)| {
+                let offer = offer.as_ref().filter(|_| domains.joins(self.rank, peer));
+                offer.map(|offer| self.import(peer, offer)).transpose()
+            };
+            let views: Result<Views> = offers.iter().enumerate().map(import).collect();
+            let outcome = views.as_ref().map(drop).map_err(Error::clone);
+            match vote(group, "importing memory", outcome)? {
+                Ok(_) => views.map(Ok),
+                Err(failure) => {
+                    drop(views);
+                    agree(group, "undoing imports", Ok(Err(failure)))
+                }
+            }
+        })
+    }
+
+    /// Gathers all offers, and serves this rank's file descriptors while `import` runs. That must
+    /// end with a collective step, so that no peer is still fetching.
+    pub(super) fn with_offers<T>(
+        &self,
+        group: &dyn Bootstrap,
+        mine: Result<Option<Descriptor>>,
+        import: impl FnOnce(&[Option<Offer>]) -> Attempt<T>,
+    ) -> Attempt<T> {
+        let process = self.ranks[self.rank].identity.process;
+        let has_clients = self.ranks.iter().any(|rank| rank.identity.process != process);
+        thread::scope(|scope| {
+            let mut server = None;
+            let offer = mine.as_ref().map_err(Error::clone).and_then(|mine| {
+                let Some(descriptor) = mine else { return Ok(None) };
+                if has_clients && !descriptor.fds.is_empty() {
+                    server = Some(FdServer::start(scope, descriptor.borrow_fds(), self.timeout)?);
+                }
+                let ticket = server.as_ref().map(|server| server.ticket);
+                Ok(Some(Offer { manifest: descriptor.manifest.clone(), ticket }))
+            });
+            match vote(group, "exporting memory", offer)? {
+                Ok(offers) => import(&offers),
+                Err(failure) => Ok(Err(failure)),
+            }
+        })
+    }
+
+    /// Fetches file descriptors only if this process has yet to map the memory.
+    pub(super) fn import(&self, peer: usize, offer: &Offer) -> Result<View> {
+        let mut fetched = Vec::new();
+        let fd = |index: usize| {
+            if let Some(ticket) = offer.ticket.filter(|_| fetched.is_empty()) {
+                fetched = ticket.fetch(self.timeout)?.into_iter().map(Arc::new).collect();
+            }
+            fetched.get(index).cloned().ok_or_else(inconsistent)
+        };
+        import::map(&self.location, &offer.manifest, Access::ReadWrite, fd)
+            .map_err(|error| import::unreachable(self.name(self.rank), self.name(peer), error))
+    }
+}
+
+/// Drops every rank's imports, and only then anyone's own memory. All ranks must have stopped
+/// using both.
+pub(super) fn release<I, O>(group: &dyn Bootstrap, imports: I, own: O) -> Result<()> {
+    let unmapped = vote(group, "closing imports", first_release_error(|| drop(imports)))?;
+    let freed = agree(group, "freeing memory", first_release_error(|| drop(own)));
+    unmapped.map_err(Error::from).and(freed)
+}
+
+pub(super) fn require_equal(ranks: &[Settings]) -> Result<()> {
+    for (rank, settings) in ranks.iter().enumerate() {
+        if let Some(((field, expected), (_, found))) =
+            ranks[0].iter().zip(settings).find(|(ours, theirs)| ours != theirs)
+        {
+            let (field, expected, found) = (field.clone(), expected.clone(), found.clone());
+            return Err(Error::ConfigMismatch { field, rank, expected, found });
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,289 @@
+//! The symmetric heap.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use std::{fmt, mem};
+
+use super::allocation::{Recipe, round_up};
+use super::arena::{ALIGNMENT, Arena, HeapBlock};
+use super::exchange::{self, Attempt, Roster, Views};
+use super::segment::{Extent, View};
+use super::topology::Domains;
+use super::{HandleKind, Location, Topology, classify, offset_within};
+use crate::error::lock;
+use crate::group::{Bootstrap, agree, gather, vote};
+use crate::{Error, Result};
+
+/// How to set up a [`SymmetricHeap`]. All but `timeout` must be equal on every rank.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct HeapOptions {
+    /// How much each rank maps at first. Rounded up to whole granules, at least one.
+    pub bytes: usize,
+    /// How far the heap may grow. This costs addresses, not memory. By default, twice `bytes` or
+    /// 8 GiB, whichever is more.
+    pub max_bytes: Option<usize>,
+    /// The kind of handle. By default, the first of fabric, fd and legacy that works on all ranks.
+    pub handle: Option<HandleKind>,
+    /// Which ranks map each other's memory.
+    pub topology: Topology,
+    /// The longest wait for a peer's file descriptors. The group has a deadline of its own.
+    pub timeout: Duration,
+}
+
+impl Default for HeapOptions {
+    fn default() -> Self {
+        let timeout = Duration::from_secs(30);
+        Self { bytes: 0, max_bytes: None, handle: None, topology: Topology::Real, timeout }
+    }
+}
+
+impl HeapOptions {
+    fn limit(&self) -> usize {
+        self.max_bytes.unwrap_or(self.bytes.saturating_mul(2).max(8 << 30))
+    }
+
+    fn meet(&self, group: &dyn Bootstrap, location: &Location, over: bool) -> Result<Roster> {
+        let settings = [
+            ("memory", if over { "the caller's" } else { "allocated" }.to_string()),
+            ("bytes", self.bytes.to_string()),
+            ("max_bytes", self.limit().to_string()),
+            ("handle", self.handle.map_or("auto".into(), |kind| kind.to_string())),
+        ];
+        let settings = settings.map(|(name, value)| (name.to_string(), value)).into();
+        Roster::meet(group, location, self.topology, self.timeout, settings)
+    }
+}
+
+/// Equal amounts of memory on every rank, each mapped by all ranks of its memory domain.
+///
+/// Offsets mean the same on every rank; addresses do not. A collective call that fails does so on
+/// every rank. Ranks may be threads, processes, or both.
+///
+/// [`close`](Self::close) is the orderly end. Dropping is local and never waits for a peer, so with
+/// legacy handles, which must not be freed under an importer, it leaves this rank's memory
+/// allocated until the process exits.
+pub struct SymmetricHeap {
+    pub(super) roster: Roster,
+    pub(super) domains: Domains,
+    kind: HandleKind,
+    bases: Vec<Option<u64>>,
+    base: u64,
+    bytes: usize,
+    /// The size of one granule, unless the heap cannot grow.
+    granularity: Option<usize>,
+    /// All ranks' memory: one entry for the first mapping and one for each growth.
+    mapped: Vec<Views>,
+    arena: Arc<Mutex<Arena>>,
+}
+
+impl SymmetricHeap {
+    /// Allocates and shares the heap. Collective. The contents are unspecified.
+    pub fn new(group: &dyn Bootstrap, location: &Location, options: &HeapOptions) -> Result<Self> {
+        let roster = options.meet(group, location, false)?;
+        let (bytes, limit) = (options.bytes, options.limit());
+        if limit < bytes {
+            let cause = format!("the heap's {bytes} bytes exceed its max_bytes of {limit}");
+            return Err(Error::invalid(cause, "raise max_bytes"));
+        }
+        let (kind, domains, (own, views, granularity)) =
+            roster.choose(options.handle, |kind, domains| {
+                let recipe = Recipe::new(location, kind);
+                let granularity = match vote(group, "sizing the heap", recipe.granularity())? {
+                    Ok(all) => all.into_iter().fold(1, usize::max),
+                    Err(failure) => return Ok(Err(failure)),
+                };
+                let growth = (kind != HandleKind::Legacy).then_some(granularity);
+                let span = round_up(growth.map_or(bytes, |_| limit), granularity)?;
+                let own = recipe.allocate(Extent::first(round_up(bytes, granularity)?, span));
+                let shared = share(group, &roster, domains, Some(kind), own)?;
+                Ok(shared.map(|(own, views)| (own, views, growth)))
+            })?;
+        Ok(Self::assemble(roster, domains, kind, granularity, own, views))
+    }
+
+    /// Makes a heap of `options.bytes` of the caller's memory at `address`. Collective.
+    ///
+    /// Both must be multiples of 512. The memory must permit one kind of handle on all ranks,
+    /// unless they are threads of one process. The heap cannot grow, and never frees the memory.
+    ///
+    /// # Safety
+    /// The range must be valid at `location`, and left to the heap, until the heap has gone on
+    /// every rank and so have this rank's blocks.
+    pub unsafe fn over(
+        group: &dyn Bootstrap,
+        location: &Location,
+        address: u64,
+        options: &HeapOptions,
+    ) -> Result<Self> {
+        let roster = options.meet(group, location, true)?;
+        let bytes = options.bytes;
+        let own = if address.is_multiple_of(ALIGNMENT as u64) && bytes.is_multiple_of(ALIGNMENT) {
+            classify::borrow(location, address, bytes)
+        } else {
+            let cause = format!("a heap of {bytes} bytes at {address:#x} is not aligned");
+            Err(Error::invalid(cause, format!("make both multiples of {ALIGNMENT}")))
+        };
+        let own = agree(group, "inspecting the caller's memory", own)?;
+        let (kind, domains, (own, views)) = roster.choose(options.handle, |kind, domains| {
+            let needs_handle = roster.crosses_processes(domains) || !own.exportable().is_empty();
+            share(group, &roster, domains, needs_handle.then_some(kind), Ok(own.clone()))
+        })?;
+        Ok(Self::assemble(roster, domains, kind, None, own, views))
+    }
+
+    fn assemble(
+        roster: Roster,
+        domains: Domains,
+        kind: HandleKind,
+        granularity: Option<usize>,
+        own: View,
+        views: Views,
+    ) -> Self {
+        let bases = views.iter().map(|view| view.as_ref().map(|view| view.address)).collect();
+        let (base, bytes, mapped) = (own.address, own.bytes, vec![views]);
+        let mut arena = Arena::default();
+        arena.push(own);
+        let arena = Arc::new(Mutex::new(arena));
+        Self { roster, domains, kind, bases, base, bytes, granularity, mapped, arena }
+    }
+
+    /// Maps at least `extra_bytes` more behind the same addresses. Collective, with equal sizes.
+    ///
+    /// After a failure the heap is as it was. A heap on legacy handles cannot grow.
+    pub fn grow(&mut self, group: &dyn Bootstrap, extra_bytes: usize) -> Result<()> {
+        let request = vec![("extra_bytes".to_string(), extra_bytes.to_string())];
+        let request = self.roster.check(group).map(|()| request);
+        exchange::require_equal(&gather(group, "growing the heap", request)?)?;
+        if extra_bytes == 0 {
+            return Ok(());
+        }
+        let extent = self.next_extent(extra_bytes)?;
+        let own = Recipe::new(self.location(), self.kind).allocate(extent);
+        let (own, views) = share(group, &self.roster, &self.domains, Some(self.kind), own)??;
+        self.bytes += own.bytes;
+        self.mapped.push(views);
+        lock(&self.arena).push(own);
+        Ok(())
+    }
+
+    /// Depends only on what is equal on all ranks, so they all fail or none does.
+    fn next_extent(&self, extra_bytes: usize) -> Result<Extent> {
+        let first = lock(&self.arena).first().map(|view| view.first().id.extent);
+        let (Some(granularity), Some(first)) = (self.granularity, first) else {
+            let cause = "a heap on legacy handles or over the caller's memory cannot grow";
+            return Err(Error::invalid(cause, "create it at its full size"));
+        };
+        let (offset, bytes, span) = (self.bytes, round_up(extra_bytes, granularity)?, first.span);
+        if bytes > span - offset {
+            let cause = format!("a heap of {offset} bytes cannot grow by {bytes} within {span}");
+            return Err(Error::invalid(cause, "create it with a larger max_bytes"));
+        }
+        Ok(Extent { offset, bytes, ..first })
+    }
+
+    /// Undoes the latest growths, as far as no rank has a block in them. Collective.
+    ///
+    /// No work that touches that memory may be under way.
+    pub fn shrink(&mut self, group: &dyn Bootstrap) -> Result<()> {
+        let in_use = self.roster.check(group).map(|()| lock(&self.arena).parts_in_use());
+        let keep = gather(group, "shrinking the heap", in_use)?.into_iter().fold(1, usize::max);
+        let imports = self.mapped.split_off(keep.min(self.mapped.len()));
+        let own = lock(&self.arena).truncate(keep);
+        self.bytes = lock(&self.arena).bytes();
+        exchange::release(group, imports, own)
+    }
+
+    /// Waits for all ranks, unmaps their memory, and then frees this rank's. Collective.
+    ///
+    /// Finish this rank's work on the heap first. All is released even if a step fails, and the
+    /// first error is returned.
+    pub fn close(mut self, group: &dyn Bootstrap) -> Result<()> {
+        agree(group, "closing the heap", self.roster.check(group))?;
+        exchange::release(group, mem::take(&mut self.mapped), mem::take(&mut self.arena))
+    }
+
+    /// Takes `bytes` from this rank's heap. Local, with no driver call.
+    ///
+    /// Ranks that allocate and drop in the same order get the same offsets.
+    pub fn alloc(&self, bytes: usize) -> Result<HeapBlock> {
+        HeapBlock::take(&self.arena, self.base, bytes)
+    }
+
+    /// Where this process sees the heap of `rank`, or `None` if that is in another memory domain.
+    /// It never changes.
+    pub fn base(&self, rank: usize) -> Option<u64> {
+        *self.bases.get(rank)?
+    }
+
+    /// The offset of a range, if it lies wholly within this rank's heap.
+    pub fn offset_of(&self, address: u64, bytes: usize) -> Option<usize> {
+        offset_within(self.base, self.bytes, address, bytes)
+    }
+
+    /// How much each rank has mapped.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// This rank.
+    pub fn rank(&self) -> usize {
+        self.roster.rank
+    }
+
+    /// How many ranks there are, in all memory domains together.
+    pub fn size(&self) -> usize {
+        self.bases.len()
+    }
+
+    /// Where this rank's memory lives.
+    pub fn location(&self) -> &Location {
+        &self.roster.location
+    }
+
+    /// The kind of handle that the ranks agreed on.
+    pub fn handle_kind(&self) -> HandleKind {
+        self.kind
+    }
+}
+
+/// Offers `own` and maps what the others offer.
+fn share(
+    group: &dyn Bootstrap,
+    roster: &Roster,
+    domains: &Domains,
+    kind: Option<HandleKind>,
+    own: Result<View>,
+) -> Attempt<(View, Views)> {
+    let offer = own.clone().and_then(|own| roster.describe(&own, kind)).map(Some);
+    match roster.swap(group, domains, offer)? {
+        Ok(views) => Ok(Ok((own?, views))),
+        Err(failure) => Ok(Err(failure)),
+    }
+}
+
+impl Drop for SymmetricHeap {
+    fn drop(&mut self) {
+        let may_be_imported = self.roster.crosses_processes(&self.domains);
+        if let Some(own) = lock(&self.arena).first()
+            && self.kind == HandleKind::Legacy
+            && own.first().buffer_id.is_none()
+            && may_be_imported
+        {
+            tracing::warn!(own.bytes, "a heap on legacy handles was not closed; leaking it");
+            mem::forget(own.clone());
+        }
+    }
+}
+
+impl fmt::Debug for SymmetricHeap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SymmetricHeap")
+            .field("rank", &self.rank())
+            .field("location", self.location())
+            .field("handle_kind", &self.kind)
+            .field("bytes", &self.bytes)
+            .field("bases", &self.bases)
+            .finish_non_exhaustive()
+    }
+}
