@@ -200,7 +200,7 @@ pub enum Error {
     },
 
     /// A driver call that involves a fabric handle failed.
-    #[error("{cause} ({imex})")]
+    #[error("{cause} ({imex}{})", if matches!(.imex, Imex::Channel(_)) { IMEX_DOMAIN } else { "" })]
     #[non_exhaustive]
     Fabric {
         /// The driver's error.
@@ -282,6 +282,9 @@ impl Error {
         matches!(code, DEINITIALIZED | INVALID_CONTEXT | CONTEXT_IS_DESTROYED)
     }
 }
+
+const IMEX_DOMAIN: &str =
+    "; both sides need the same channel, and nvidia-imex running with both hosts in its domain";
 
 /// Locks even after another thread's panic: no lock here is held over a half-made change.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -171,6 +171,8 @@ pub(super) trait Driver: Send + Sync {
     fn identity(&self) -> Result<Identity>;
     fn imex(&self) -> Imex;
     fn clique(&self, device: DeviceUuid) -> Option<Clique>;
+    #[cfg(test)]
+    fn application(&self) -> &dyn super::application::Application;
 
     fn version(&self) -> Result<u32>;
     fn device_count(&self) -> Result<usize>;

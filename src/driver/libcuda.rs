@@ -21,7 +21,7 @@ const LOCATION_DEVICE: c_int = 1;
 const LOCATION_HOST_NUMA: c_int = 3;
 
 /// Exists only once libcuda is loaded and initialised.
-struct Libcuda;
+pub(super) struct Libcuda;
 
 /// The driver, or `None` on a machine without a driver or without a visible GPU.
 pub(super) fn load() -> Result<Option<Arc<dyn Driver>>> {
@@ -46,7 +46,7 @@ macro_rules! get {
     }};
 }
 
-fn location(place: Place) -> sys::CUmemLocation {
+pub(super) fn location(place: Place) -> sys::CUmemLocation {
     let fields = match place {
         Place::Device(ordinal) => [LOCATION_DEVICE, ordinal as c_int],
         Place::HostNuma(node) => [LOCATION_HOST_NUMA, node as c_int],
@@ -65,7 +65,7 @@ fn properties(place: Place, types: HandleTypes) -> sys::CUmemAllocationProp {
     }
 }
 
-fn handle_type(types: impl Into<HandleTypes>) -> sys::CUmemAllocationHandleType {
+pub(super) fn handle_type(types: impl Into<HandleTypes>) -> sys::CUmemAllocationHandleType {
     sys::CUmemAllocationHandleType_enum(types.into().0)
 }
 
@@ -117,6 +117,11 @@ impl Driver for Libcuda {
 
     fn clique(&self, device: DeviceUuid) -> Option<Clique> {
         nvml::clique(device)
+    }
+
+    #[cfg(test)]
+    fn application(&self) -> &dyn super::application::Application {
+        self
     }
 
     fn version(&self) -> Result<u32> {

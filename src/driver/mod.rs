@@ -3,8 +3,14 @@
 //! Nothing outside this module sees a raw driver handle or cudarc's bindings.
 
 mod api;
+#[cfg(test)]
+pub(crate) mod application;
+#[cfg(test)]
+mod contract;
 mod device;
 mod entry;
+#[cfg(test)]
+pub(crate) mod fake;
 mod imex;
 mod launch;
 mod libcuda;

@@ -61,7 +61,10 @@ pub(crate) fn vote<T: Serialize + DeserializeOwned>(
     // Lack of memory comes first, so that nobody mistakes it for a missing feature.
     Ok(match failures.into_iter().min_by_key(|failure| !failure.out_of_memory) {
         None => Ok(values),
-        Some(first) => Err(Failure { stage, own: outcome.err().and_then(|own| own.own), ..first }),
+        Some(first) => {
+            let alike = outcome.err().filter(|own| own.out_of_memory == first.out_of_memory);
+            Err(Failure { stage, own: alike.and_then(|own| own.own), ..first })
+        }
     })
 }
 

@@ -9,6 +9,8 @@ pub(crate) mod frame;
 mod identity;
 #[cfg(feature = "mpi")]
 mod mpi;
+#[cfg(test)]
+pub(crate) mod test_ranks;
 mod threads;
 
 #[cfg(feature = "mpi")]
@@ -17,6 +19,8 @@ pub(crate) use agreement::{Failure, agree, gather, vote};
 pub(crate) use identity::{HostId, Identity, ProcessId};
 pub use threads::ThreadGroup;
 
+#[cfg(test)]
+use crate::Error;
 use crate::Result;
 
 /// A group of ranks that can exchange a few bytes. No payload travels this way.

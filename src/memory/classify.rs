@@ -63,19 +63,22 @@ fn known_view(location: &Location, address: u64, bytes: usize) -> Result<Option<
         touched.chunk_by(|a, b| a.id.extent.space == b.id.extent.space && end_of(a) == b.address)
     {
         let covers = run[0].address <= address && run.iter().any(|last| end <= end_of(last));
-        if covers && still_allocated(location, run)? {
+        if covers && are_current(location, run)? {
             return Ok(Some(View { address, bytes, segments: run.to_vec() }));
         }
     }
     Ok(None)
 }
 
-/// Another rank of this process may still hold segments whose memory the caller has freed.
-fn still_allocated(location: &Location, segments: &[Shared<Segment>]) -> Result<bool> {
+/// Whether the segments are this device's to export. Another rank of this process may also still
+/// hold segments whose memory the caller has freed.
+fn are_current(location: &Location, segments: &[Shared<Segment>]) -> Result<bool> {
+    let Some(device) = location.device() else { return Ok(true) };
     for segment in segments {
-        if let (Some(device), Some(id)) = (location.device(), segment.buffer_id)
-            && device.pointer_attributes(segment.address)?.buffer_id != id
-        {
+        let found = device.pointer_attributes(segment.address)?;
+        let on_host = matches!(segment.id.kind, MemoryKind::HostNuma { .. });
+        let replaced = segment.buffer_id.is_some_and(|id| id != found.buffer_id);
+        if replaced || !(on_host || found.ordinal == device.ordinal()) {
             return Ok(false);
         }
     }

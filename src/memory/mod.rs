@@ -21,8 +21,11 @@ mod host;
 mod import;
 mod kind;
 mod location;
+mod reachability;
 mod registration;
 mod segment;
+#[cfg(test)]
+mod tests;
 mod topology;
 
 pub use allocation::Allocation;
@@ -33,6 +36,7 @@ pub use heap::{HeapOptions, SymmetricHeap};
 pub use import::Import;
 pub use kind::{HandleKind, MemoryKind};
 pub use location::Location;
+pub use reachability::Reachability;
 pub use registration::Registration;
 pub use topology::Topology;
 

@@ -1,0 +1,95 @@
+//! Trying every kind of handle between every pair of ranks.
+
+use std::time::Duration;
+
+use super::allocation::Recipe;
+use super::exchange::{Offer, Roster};
+use super::segment::{Extent, View};
+use super::topology::limit_of;
+use super::{Descriptor, HandleKind, Location, Topology};
+use crate::group::{Bootstrap, gather};
+use crate::{Error, Result};
+
+/// For each importer, the outcome with each exporter.
+type Outcomes = Vec<Vec<Result<(), String>>>;
+
+/// Which ranks can map each other's memory, by which kinds of handle, and why not.
+#[derive(Clone, Debug)]
+pub struct Reachability {
+    trials: Vec<(HandleKind, Outcomes)>,
+}
+
+impl Reachability {
+    /// For each kind, every rank allocates, exports and marks one granule, and reads the mark of
+    /// every peer that the kind could reach. Collective. All ranks get the same answer.
+    ///
+    /// A kind that does not work is a finding, not an error.
+    pub fn survey(group: &dyn Bootstrap, location: &Location, timeout: Duration) -> Result<Self> {
+        let roster = Roster::meet(group, location, Topology::Real, timeout, Vec::new())?;
+        let trial = |kind| Ok((kind, try_kind(group, &roster, kind)?));
+        let trials = location.handle_kinds(None)?.into_iter().map(trial).collect::<Result<_>>()?;
+        Ok(Self { trials })
+    }
+
+    /// The kinds that were tried: all of them on a GPU, and fd on the host.
+    pub fn kinds(&self) -> impl Iterator<Item = HandleKind> {
+        self.trials.iter().map(|&(kind, _)| kind)
+    }
+
+    /// Whether `importer` read the memory of `exporter`, or else the cause and remedy.
+    ///
+    /// For equal ranks, whether that rank can allocate and export at all.
+    pub fn check(&self, kind: HandleKind, importer: usize, exporter: usize) -> Result<(), &str> {
+        let trial = self.trials.iter().find(|&&(tried, _)| tried == kind);
+        match trial.and_then(|(_, outcomes)| outcomes.get(importer)?.get(exporter)) {
+            Some(outcome) => outcome.as_ref().copied().map_err(String::as_str),
+            None => Err("not part of this survey"),
+        }
+    }
+}
+
+fn try_kind(group: &dyn Bootstrap, roster: &Roster, kind: HandleKind) -> Result<Outcomes> {
+    let own = offer_mark(roster, kind);
+    let domains = roster.domains(kind);
+    let outcome = |(peer, offer): (usize, &Option<Offer>)| match (&own, offer) {
+        (Err(error), _) if peer == roster.rank => Err(error.to_string()),
+        _ if !domains.joins(roster.rank, peer) => {
+            Err(format!("{kind} handles stay within {}", limit_of(kind)))
+        }
+        (_, None) => Err(format!("rank {peer} has no {kind} handle to offer")),
+        (_, Some(offer)) => read_mark(roster, peer, offer).map_err(|error| error.to_string()),
+    };
+    let offer = own.as_ref().ok().map(|(_, descriptor)| descriptor.clone());
+    // Each import is dropped before the gather, and so before its owner frees the memory.
+    Ok(roster.with_offers(group, Ok(offer), |offers| {
+        let outcomes: Vec<_> = offers.iter().enumerate().map(outcome).collect();
+        gather(group, "surveying the ranks", Ok(outcomes)).map(Ok)
+    })??)
+}
+
+fn mark(rank: usize) -> [u8; 8] {
+    (!(rank as u64)).to_le_bytes()
+}
+
+fn offer_mark(roster: &Roster, kind: HandleKind) -> Result<(View, Descriptor)> {
+    let recipe = Recipe::new(&roster.location, kind);
+    let bytes = recipe.granularity()?;
+    let view = recipe.allocate(Extent::first(bytes, bytes))?;
+    // SAFETY: the allocation is new, and longer than the mark.
+    unsafe { roster.location.write(view.address, &mark(roster.rank)) }?;
+    let descriptor = roster.describe(&view, Some(kind))?;
+    descriptor.prove_importable(&roster.location)?;
+    Ok((view, descriptor))
+}
+
+fn read_mark(roster: &Roster, peer: usize, offer: &Offer) -> Result<()> {
+    let view = roster.import(peer, offer)?;
+    let mut found = [0; 8];
+    // SAFETY: the view keeps a whole granule mapped, which nobody writes any more.
+    unsafe { roster.location.read(view.address, &mut found) }?;
+    if found == mark(peer) {
+        return Ok(());
+    }
+    let cause = format!("the mapping of {} shows other data", roster.name(peer));
+    Err(Error::invalid(cause, "check the IOMMU and ACS settings for peer-to-peer access"))
+}

@@ -1,0 +1,246 @@
+//! Choosing the handle kind and the memory domains.
+
+use super::*;
+
+type Outcome = (HandleKind, Vec<Vec<usize>>);
+
+/// The kind that all ranks agreed on, and the distinct sets of ranks that they reached.
+fn set_up_with(cluster: &Cluster, options: &HeapOptions) -> Result<Outcome> {
+    let ranks = cluster.run(|group, device| {
+        SymmetricHeap::new(group, &at(device), options).map(|heap| exercise(group, device, heap))
+    });
+    let kinds: Vec<_> =
+        ranks.iter().map(|rank| rank.as_ref().ok().map(|&(kind, _)| kind)).collect();
+    assert!(kinds.iter().all(|kind| *kind == kinds[0]), "no single verdict: {ranks:?}");
+    let (kinds, mut domains): (Vec<_>, Vec<_>) = ranks.into_iter().collect::<Result<_>>()?;
+    domains.sort();
+    domains.dedup();
+    Ok((kinds[0], domains))
+}
+
+fn set_up(
+    machines: impl IntoIterator<Item = Machine>,
+    handle: Option<HandleKind>,
+) -> Result<Outcome> {
+    set_up_with(&Cluster::of(machines), &options(handle))
+}
+
+fn together(kind: HandleKind) -> Outcome {
+    (kind, vec![vec![0, 1]])
+}
+
+fn apart(kind: HandleKind) -> Outcome {
+    (kind, vec![vec![0], vec![1]])
+}
+
+fn two(machine: Machine) -> Vec<Machine> {
+    vec![machine; 2]
+}
+
+#[test]
+fn auto_prefers_fabric_then_fd_then_legacy() {
+    assert_eq!(set_up(two(Machine::in_rack(0)), None).unwrap(), together(Fabric));
+    assert_eq!(set_up(two(Machine::default()), None).unwrap(), together(Fd));
+    let cluster = Cluster::of(two(Machine::default()));
+    cluster.processes[1].fail("cuMemExportToShareableHandle", 0, NOT_SUPPORTED);
+    assert_eq!(set_up_with(&cluster, &options(None)).unwrap(), together(Legacy));
+}
+
+#[test]
+fn each_kind_can_be_forced() {
+    for kind in HandleKind::ALL {
+        assert_eq!(set_up(two(Machine::in_rack(0)), Some(kind)).unwrap(), together(kind));
+    }
+}
+
+on_fake_and_gpu! {
+    fn fabric_without_imex_fails_with_the_remedy_and_the_survey_says_so(2, group, device) {
+        let forced = heap(group, device, Some(Fabric));
+        let survey = Reachability::survey(group, &at(device), TIMEOUT).unwrap();
+        for kind in [Fd, Legacy] {
+            assert_eq!([survey.check(kind, 0, 1), survey.check(kind, 1, 0)], [Ok(()); 2]);
+        }
+        assert_eq!(forced.is_ok(), survey.check(Fabric, 0, 1).is_ok());
+        if device.claims_fabric() && !matches!(device.imex(), Imex::Channel(_)) {
+            let (error, remedy) = (forced.unwrap_err(), device.imex().to_string());
+            eprintln!("{error}");
+            assert_says(&error, &["fabric handles", "NOT_PERMITTED", &remedy]);
+            assert!(survey.check(Fabric, 1, 1).unwrap_err().contains(&remedy));
+            assert_eq!(exercise(group, device, heap(group, device, None).unwrap()).0, Fd);
+        }
+    }
+}
+
+#[test]
+fn a_failure_at_any_step_of_fabric_falls_back_even_for_a_lone_rank() {
+    let steps = ["cuMemCreate", "cuMemExportToShareableHandle", "cuMemImportFromShareableHandle"];
+    for call in steps.into_iter().chain(["cuMemMap", "cuMemSetAccess"]) {
+        for code in [NOT_PERMITTED, NOT_SUPPORTED, INVALID_VALUE] {
+            for ranks in [1, 2] {
+                let cluster = Cluster::of(vec![Machine::in_rack(0); ranks]);
+                cluster.processes[ranks - 1].fail(call, 0, code);
+                assert_eq!(set_up_with(&cluster, &options(None)).unwrap().0, Fd);
+            }
+            let (cluster, device, _) = pair(Machine::in_rack(0));
+            cluster.processes[0].fail(call, 0, code);
+            let allocation = Allocation::new(&at(&device), 1, None).unwrap();
+            assert_eq!(allocation.descriptor().handle_kind(), Fd);
+        }
+    }
+}
+
+#[test]
+fn lack_of_memory_is_reported_and_is_no_verdict_on_the_kind() {
+    let cluster = Cluster::of(two(Machine::in_rack(0)));
+    cluster.processes[0].fail("cuMemCreate", 0, NOT_SUPPORTED);
+    cluster.processes[1].fail("cuMemCreate", 0, OUT_OF_MEMORY);
+    let errors = cluster.run(|group, device| heap(group, device, None).unwrap_err());
+    assert!(errors.iter().all(|error| error.to_string().contains("OUT_OF_MEMORY")), "{errors:?}");
+    assert_eq!(set_up_with(&cluster, &options(None)).unwrap(), together(Fabric));
+
+    cluster.processes[0].fail("cuMemCreate", 0, OUT_OF_MEMORY);
+    let device = cluster.processes[0].open(0).unwrap();
+    assert!(Allocation::new(&at(&device), 1, None).unwrap_err().is_out_of_memory());
+}
+
+#[test]
+fn the_verdict_is_for_each_device() {
+    let cluster =
+        Cluster::of([Machine { without_fabric: vec![0], ..Machine::in_rack(0).seeing([0, 1]) }]);
+    let kinds = [0, 1].map(|ordinal| {
+        let device = cluster.processes[0].open(ordinal).unwrap();
+        Allocation::new(&at(&device), 1, None).unwrap().descriptor().handle_kind()
+    });
+    assert_eq!(kinds, [Fd, Fabric]);
+}
+
+#[test]
+fn an_old_driver_works_without_fabric() {
+    let old = Machine { old_driver: true, ..Machine::in_rack(0) };
+    assert_eq!(set_up(two(old.clone()), None).unwrap(), together(Fd));
+    assert_eq!(set_up(two(old.clone()), Some(Legacy)).unwrap(), together(Legacy));
+    assert_says(&set_up(two(old), Some(Fabric)).unwrap_err(), &["12.3 or later"]);
+}
+
+#[test]
+fn two_hosts_of_one_clique_join_by_fabric_and_refuse_the_other_kinds() {
+    let rack = || [0, 1].map(Machine::in_rack);
+    assert_eq!(set_up(rack(), None).unwrap(), together(Fabric));
+    for kind in [Fd, Legacy] {
+        let refused = set_up(rack(), Some(kind)).unwrap_err();
+        assert_says(&refused, &["stay within one host", "cannot join rank 0", "vnode:N"]);
+    }
+}
+
+#[test]
+fn mixed_imex_falls_back_on_all_ranks() {
+    let without = |host| Machine { imex_domain: None, ..Machine::in_rack(host) };
+    assert_eq!(set_up([Machine::in_rack(0), without(0)], None).unwrap(), together(Fd));
+    assert_eq!(set_up([Machine::in_rack(0), without(1)], None).unwrap(), apart(Fd));
+}
+
+#[test]
+fn fabric_counts_only_after_every_peer_import() {
+    // Each passes its own probe, and NVML shows one clique.
+    let stranger = Machine { imex_domain: Some(2), ..Machine::in_rack(1) };
+    let machines = || [Machine::in_rack(0), Machine::in_rack(0), stranger.clone()];
+    assert_eq!(set_up(machines(), None).unwrap(), (Fd, vec![vec![0, 1], vec![2]]));
+
+    let error = set_up(machines(), Some(Fabric)).unwrap_err();
+    let (device, cluster) =
+        (stranger.uuid(0).to_string(), uuid::Uuid::from_u128(0xabc).to_string());
+    assert_says(
+        &error,
+        &["rank 0 (", "rank 2 (", "host worker", &device, &cluster, "clique 32766"],
+    );
+
+    for survey in Cluster::of(machines())
+        .run(|group, device| Reachability::survey(group, &at(device), TIMEOUT).unwrap())
+    {
+        assert_eq!([survey.check(Fabric, 0, 1), survey.check(Fabric, 2, 2)], [Ok(()); 2]);
+        assert!(survey.check(Fabric, 0, 2).unwrap_err().contains("INVALID_HANDLE"));
+        assert!(survey.check(Fd, 0, 2).unwrap_err().contains("within one host"));
+    }
+}
+
+#[test]
+fn a_clique_is_a_cluster_and_an_id_together_and_never_cluster_zero() {
+    let in_clique = |host, clique| Machine { clique, ..Machine::in_rack(host) };
+    for cliques in [[(1, 32766), (2, 32766)], [(1, 1), (1, 2)], [(0, 7), (0, 7)]] {
+        let machines = [in_clique(0, cliques[0]), in_clique(1, cliques[1])];
+        assert_eq!(set_up(machines, None).unwrap(), apart(Fabric));
+    }
+    let racks = (0..6).map(|host| in_clique(host, (1 + u128::from(host) % 3, 32766)));
+    assert_eq!(set_up(racks, None).unwrap().1, [[0, 3], [1, 4], [2, 5]]);
+}
+
+#[test]
+fn containers_get_the_kind_that_crosses_their_namespaces() {
+    let container = |pid_namespace, net_namespace| Machine {
+        pid_namespace,
+        net_namespace,
+        ..Machine::default()
+    };
+    assert_eq!(set_up([container(1, 1), container(2, 1)], None).unwrap(), together(Fd));
+    assert_eq!(set_up([container(1, 1), container(1, 2)], None).unwrap(), together(Legacy));
+    assert_eq!(set_up([container(1, 1), container(2, 2)], None).unwrap(), apart(Fd));
+    let refused = set_up([container(1, 1), container(2, 1)], Some(Legacy));
+    assert_says(&refused.unwrap_err(), &["pid namespace"]);
+}
+
+#[test]
+fn reachability_depends_on_the_kind_and_an_unreachable_peer_is_recoverable() {
+    let cluster = Cluster::of([0, 1].map(Machine::in_rack));
+    let [owner, importer] = [0, 1].map(|index| cluster.processes[index].open(0).unwrap());
+    let reach = |kind| {
+        let allocation = Allocation::new(&at(&owner), 1, Some(kind)).unwrap();
+        import(&importer, allocation.descriptor()).and_then(Import::close)
+    };
+    assert!(matches!(reach(Legacy), Err(Error::Unreachable { .. })));
+    reach(Fabric).unwrap();
+}
+
+#[test]
+fn gpus_without_a_path_get_every_reason() {
+    let isolated = |gpu| Machine { peer_to_peer: false, ..Machine::default().seeing([gpu]) };
+    let error = set_up([0, 1].map(isolated), None).unwrap_err();
+    assert_says(&error, &["fabric handles", "fd handles", "legacy handles", "INVALID_DEVICE"]);
+}
+
+#[test]
+fn a_virtual_topology_regroups_ranks_with_any_kind() {
+    for kind in HandleKind::ALL {
+        let grouped = |topology: &str| {
+            let options =
+                HeapOptions { topology: topology.parse().unwrap(), ..options(Some(kind)) };
+            set_up_with(&Cluster::of(vec![Machine::in_rack(0); 6]), &options).map(|(_, sets)| sets)
+        };
+        assert_eq!(grouped("nolocal").unwrap(), [[0], [1], [2], [3], [4], [5]]);
+        // These processes have equal pids and addresses, so a merged identity would mix their data.
+        assert_eq!(grouped("vnode:3").unwrap(), [[0, 1, 2], [3, 4, 5]]);
+        assert_says(&grouped("vnode:4").unwrap_err(), &["does not divide 6 ranks"]);
+    }
+}
+
+#[test]
+fn a_virtual_node_never_joins_real_hosts() {
+    let cluster = Cluster::of([0, 1].map(|host| Machine { host, ..Machine::default() }));
+    let options = HeapOptions { topology: Topology::VirtualNodes(2), ..options(None) };
+    assert_eq!(set_up_with(&cluster, &options).unwrap(), apart(Fd));
+}
+
+#[test]
+fn a_registration_is_refused_where_its_handles_do_not_reach() {
+    let errors = Cluster::of([0, 1].map(Machine::in_rack)).run(|group, device| {
+        let heap = heap(group, device, None).unwrap();
+        let memory = match group.rank() {
+            0 => Foreign::legacy(device, 512),
+            _ => Foreign::vmm(device, Place::Device(0), types(Fabric), 1),
+        };
+        let error = register(group, &heap, &memory).unwrap_err();
+        exercise(group, device, heap);
+        error
+    });
+    assert!(matches!(errors[..], [Error::NotShareable { .. }, Error::Peer { rank: 0, .. }]));
+    assert_says(&errors[1], &["legacy handles, not fabric"]);
+}
