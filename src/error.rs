@@ -296,7 +296,7 @@ fn os_remedy(error: &io::Error) -> &'static str {
         Some(Errno::EMFILE | Errno::ETOOMANYREFS) => "raise the limit on open files (ulimit -n)",
         Some(Errno::ENOMEM) => "ask for less, or raise the limit on address space (ulimit -v)",
         Some(Errno::EPERM | Errno::EACCES) => "allow this in the container's security profile",
-        _ => "check that the peer is alive, on this host, and run by the same user",
+        _ => "check that the peer is alive, run by this user, and not out of files (ulimit -n)",
     }
 }
 

@@ -191,6 +191,7 @@ pub(super) trait Driver: Send + Sync {
 
     fn pointer_attributes(&self, address: u64) -> Result<PointerAttributes>;
     fn allocation_range(&self, address: u64) -> Result<(u64, usize)>;
+    fn mapping_range(&self, address: u64) -> Result<(u64, usize)>;
 
     fn granularity(&self, place: Place, types: HandleTypes) -> Result<usize>;
     fn create_physical(&self, place: Place, types: HandleTypes, bytes: usize) -> Result<u64>;

@@ -79,7 +79,7 @@ rules! {
         assert_eq!(created.is_ok(), permitted && device.claims_fabric());
         if device.claims_fabric() && !permitted {
             assert_eq!(code(created), NOT_PERMITTED);
-            // A pool gets further: only its export is refused.
+            // A pool gets further: it allocates, and must survive the refusal of its export.
             let pooled = Foreign::pooled(device, FABRIC, 512, 1);
             let pool = Pool::of(device, &device.pointer_attributes(pooled[0].address).unwrap());
             assert_eq!(code(pool.export(ShareableType::Fabric)), NOT_PERMITTED);
@@ -135,6 +135,13 @@ rules! {
         assert_eq!(device.allocation_range(second + 5).unwrap(), (second, GRANULE));
         let pooled = Foreign::pooled(device, FD, 1024, 2);
         assert_eq!(device.allocation_range(pooled[1].address + 5).unwrap(), (pooled[1].address, 1024));
+    }
+
+    fn host_numa_memory_has_a_mapping_range_but_no_allocation_range(device) {
+        let memory = Foreign::vmm(device, Place::HostNuma(device.numa_node().unwrap()), FD, 3);
+        let second = memory.address + GRANULE as u64;
+        assert_eq!(device.mapping_range(second + 5).unwrap(), (second, GRANULE));
+        assert_ne!(device.allocation_range(second + 5).unwrap(), (second, GRANULE));
     }
 
     fn attributes_tell_the_kinds_apart(device) {

@@ -77,6 +77,19 @@ fn grant(to: Place, access: Access) -> sys::CUmemAccessDesc {
     sys::CUmemAccessDesc { location: location(to), flags }
 }
 
+fn attributes<const N: usize>(
+    address: u64,
+    mut names: [sys::CUpointer_attribute; N],
+) -> Result<[u64; N]> {
+    let mut values = [0u64; N];
+    let mut slots = values.each_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());
+    // SAFETY: each slot has 64 bits, the width of the widest attribute.
+    unsafe {
+        call!(cuPointerGetAttributes(N as u32, names.as_mut_ptr(), slots.as_mut_ptr(), address))
+    }?;
+    Ok(values)
+}
+
 /// Runs an export, which writes a handle of the given type through a pointer.
 pub(super) fn exported(
     as_type: ShareableType,
@@ -211,7 +224,7 @@ impl Driver for Libcuda {
 
     fn pointer_attributes(&self, address: u64) -> Result<PointerAttributes> {
         use sys::CUpointer_attribute::*;
-        let mut names = [
+        let names = [
             CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
             CU_POINTER_ATTRIBUTE_IS_MANAGED,
             CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
@@ -220,13 +233,8 @@ impl Driver for Libcuda {
             CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
             CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES,
         ];
-        let mut values = [0u64; 7];
-        let mut slots = values.each_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());
-        // SAFETY: each slot has 64 bits, the width of the widest attribute.
-        unsafe {
-            call!(cuPointerGetAttributes(7, names.as_mut_ptr(), slots.as_mut_ptr(), address))
-        }?;
-        let [memory_type, managed, legacy_ipc, ordinal, buffer_id, pool, handle_types] = values;
+        let [memory_type, managed, legacy_ipc, ordinal, buffer_id, pool, handle_types] =
+            attributes(address, names)?;
         Ok(PointerAttributes {
             known: memory_type != 0,
             managed: managed != 0,
@@ -242,6 +250,12 @@ impl Driver for Libcuda {
         let mut bytes = 0;
         // SAFETY: writes only to locals.
         unsafe { get!(cuMemGetAddressRange_v2(&raw mut bytes, address)) }.map(|base| (base, bytes))
+    }
+
+    fn mapping_range(&self, address: u64) -> Result<(u64, usize)> {
+        use sys::CUpointer_attribute::*;
+        let names = [CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR, CU_POINTER_ATTRIBUTE_MAPPING_SIZE];
+        attributes(address, names).map(|[base, bytes]| (base, bytes as usize))
     }
 
     fn granularity(&self, place: Place, types: HandleTypes) -> Result<usize> {

@@ -103,7 +103,14 @@ impl Pool {
         Ok(Self { raw: pool.raw, device: device.clone(), _imported: Some(pool) })
     }
 
+    /// Once driver 580 has refused a pool's fabric export, it crashes in the next free from that
+    /// pool. So a granule of VMM memory takes the refusal first.
     pub(crate) fn export(&self, as_type: ShareableType) -> Result<Shareable> {
+        if as_type == ShareableType::Fabric {
+            let (device, place) = (&self.device, Place::Device(self.device.ordinal()));
+            let bytes = device.granularity(place, as_type.into())?;
+            Physical::create(device, place, as_type.into(), bytes)?.export(as_type)?;
+        }
         self.device.call(|driver| driver.export_pool(self.raw, as_type))
     }
 
@@ -136,6 +143,12 @@ impl Device {
     /// The base and size of the allocation around `address`: for VMM, of one mapping only.
     pub(crate) fn allocation_range(&self, address: u64) -> Result<(u64, usize)> {
         self.call(|driver| driver.allocation_range(address))
+    }
+
+    /// The base and size of the VMM mapping around `address`. Unlike [`Self::allocation_range`],
+    /// it is right for host-NUMA memory.
+    pub(crate) fn mapping_range(&self, address: u64) -> Result<(u64, usize)> {
+        self.call(|driver| driver.mapping_range(address))
     }
 
     pub(crate) fn set_access(

@@ -5,7 +5,7 @@
 //! answers only its own user, and only on hearing a secret that travelled over the bootstrap.
 
 use std::io::{self, ErrorKind, Read};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::thread::{self, Scope};
@@ -13,7 +13,9 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::socket::{getsockopt, sockopt};
+use nix::sys::socket::{
+    AddressFamily, SockFlag, SockType, UnixAddr, connect, getsockopt, socket, sockopt,
+};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -28,13 +30,22 @@ pub(crate) struct Ticket {
 }
 
 impl Ticket {
-    fn address(&self) -> io::Result<SocketAddr> {
-        SocketAddr::from_abstract_name(format!("ferro-ep-{}", self.name))
+    fn address(&self) -> String {
+        format!("ferro-ep-{}", self.name)
+    }
+
+    /// Connecting waits while the server's backlog is full, for as long as a write would.
+    fn connect(&self, timeout: Duration) -> io::Result<UnixStream> {
+        let socket = socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
+        let socket = UnixStream::from(socket);
+        socket.set_write_timeout(Some(timeout.max(Duration::from_millis(1))))?;
+        connect(socket.as_raw_fd(), &UnixAddr::new_abstract(self.address().as_bytes())?)?;
+        Ok(socket)
     }
 
     pub(crate) fn fetch(&self, timeout: Duration) -> Result<Vec<OwnedFd>> {
         let fetch = || {
-            let socket = UnixStream::connect_addr(&self.address()?)?;
+            let socket = self.connect(timeout)?;
             let channel = Channel::new(&socket, timeout);
             channel.write(self.secret.as_bytes())?;
             channel.receive()
@@ -57,7 +68,8 @@ impl FdServer {
     ) -> Result<Self> {
         let ticket = Ticket { name: Uuid::new_v4(), secret: Uuid::new_v4() };
         let start = || -> io::Result<Self> {
-            let listener = UnixListener::bind_addr(&ticket.address()?)?;
+            let listener =
+                UnixListener::bind_addr(&SocketAddr::from_abstract_name(ticket.address())?)?;
             listener.set_nonblocking(true)?;
             let (stop, stopped) = UnixStream::pair()?;
             thread::Builder::new().name("ferro-ep-fds".into()).spawn_scoped(scope, move || {
@@ -128,7 +140,7 @@ mod tests {
         let file = tempfile::tempfile().unwrap();
         let ticket = thread::scope(|scope| {
             let server = FdServer::start(scope, vec![file.as_fd()], timeout).unwrap();
-            let _silent = UnixStream::connect_addr(&server.ticket.address().unwrap()).unwrap();
+            let _silent = server.ticket.connect(timeout).unwrap();
             let stranger = Ticket { secret: Uuid::new_v4(), ..server.ticket };
             assert!(stranger.fetch(timeout).is_err());
             assert_eq!(server.ticket.fetch(timeout).unwrap().len(), 1);

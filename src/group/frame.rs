@@ -135,3 +135,43 @@ fn receive_fds(socket: &UnixStream) -> nix::Result<io::Result<Vec<OwnedFd>>> {
         _ => Err(Errno::EMFILE.into()),
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::thread;
+
+    use super::*;
+    use crate::group::test_ranks::TIMEOUT;
+
+    #[test]
+    fn a_message_split_at_any_byte_arrives_whole() {
+        let body: Vec<_> = (0..500).map(|at| at as u8).collect();
+        let frame = [&500u32.to_le_bytes()[..], &[0; 4], &body].concat();
+        for split in 1..frame.len() {
+            let (mut ours, theirs) = UnixStream::pair().unwrap();
+            ours.write_all(&frame[..split]).unwrap();
+            thread::scope(|scope| {
+                let receiver = scope.spawn(|| Channel::new(&theirs, TIMEOUT).receive().unwrap());
+                // The rest follows only once the first part has been read.
+                let peek = MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT;
+                while recv(theirs.as_raw_fd(), &mut [0], peek).is_ok() {
+                    thread::yield_now();
+                }
+                ours.write_all(&frame[split..]).unwrap();
+                assert_eq!(receiver.join().unwrap().0, body);
+            });
+        }
+    }
+
+    #[test]
+    fn a_message_may_exceed_the_socket_buffer_and_the_kernels_limit_on_fds() {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let (body, file) = (vec![7; 1 << 20], tempfile::tempfile().unwrap());
+        thread::scope(|scope| {
+            scope.spawn(|| Channel::new(&ours, TIMEOUT).send(&body, &[file.as_fd(); 254]).unwrap());
+            let (received, fds) = Channel::new(&theirs, TIMEOUT).receive().unwrap();
+            assert!(received == body && fds.len() == 254);
+        });
+    }
+}

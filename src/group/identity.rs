@@ -4,7 +4,7 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::sync::Mutex;
-use std::{fmt, fs};
+use std::{fmt, fs, io};
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -56,16 +56,26 @@ impl Identity {
     fn read() -> Result<Self> {
         let host_name = nix::unistd::gethostname().map_err(Error::os("reading the host name"))?;
         let host_name = host_name.to_string_lossy().into_owned();
-        let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id");
-        let namespace = |kind| Some(fs::metadata(format!("/proc/self/ns/{kind}")).ok()?.ino());
+        let boot_id = unless_hidden(fs::read_to_string("/proc/sys/kernel/random/boot_id"))?;
+        let namespace =
+            |kind| unless_hidden(fs::metadata(format!("/proc/self/ns/{kind}")).map(|it| it.ino()));
         Ok(Self {
             process: ProcessId::random(),
-            host: HostId(boot_id.unwrap_or_else(|_| host_name.clone())),
-            pid_namespace: namespace("pid"),
-            net_namespace: namespace("net"),
+            host: HostId(boot_id.unwrap_or_else(|| host_name.clone())),
+            pid_namespace: namespace("pid")?,
+            net_namespace: namespace("net")?,
             host_name,
             pid: std::process::id(),
         })
+    }
+}
+
+/// A passing failure, such as a lack of file descriptors, must not put this process on another host.
+fn unless_hidden<T>(read: io::Result<T>) -> Result<Option<T>> {
+    use io::ErrorKind::{NotFound, PermissionDenied};
+    match read {
+        Err(error) if matches!(error.kind(), NotFound | PermissionDenied) => Ok(None),
+        read => read.map(Some).map_err(Error::os("reading this process's identity")),
     }
 }
 

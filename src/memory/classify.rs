@@ -6,7 +6,7 @@ use super::cache::{Cached, Shared};
 use super::segment::{
     Backing, Extent, Holding, PoolKey, Segment, SegmentId, Serial, SharedPool, View,
 };
-use super::{HandleKind, Location, MemoryKind};
+use super::{HandleKind, Location, MemoryKind, offset_within};
 use crate::driver::{Device, HandleTypes, Physical, Place, PointerAttributes, Pool};
 use crate::{Error, Result};
 
@@ -104,7 +104,7 @@ fn borrow_from_gpu(
             return Err(Error::NotShareable { address, reason });
         }
         inspected.check_usable(device, address)?;
-        let (base, length) = device.allocation_range(next)?;
+        let (base, length) = inspected.range(device, next)?;
         next = base + length as u64;
         found.push((inspected, base, length));
     }
@@ -163,6 +163,18 @@ impl Inspected {
         };
         tracing::debug!(address, reason, "memory is not shareable");
         Err(Error::NotShareable { address, reason })
+    }
+
+    /// The base and size of the allocation or mapping that holds `address`.
+    fn range(&self, device: &Device, address: u64) -> Result<(u64, usize)> {
+        let (base, bytes) = match self.kind {
+            MemoryKind::HostNuma { .. } => device.mapping_range(address)?,
+            _ => device.allocation_range(address)?,
+        };
+        offset_within(base, bytes, address, 1).map(|_| (base, bytes)).ok_or_else(|| {
+            let reason = "the driver does not say where it starts; use an Allocation".into();
+            Error::NotShareable { address, reason }
+        })
     }
 
     fn into_segment(

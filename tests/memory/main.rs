@@ -1,18 +1,61 @@
-//! The memory layer through its public API, on host memory.
+//! The memory and group layers through their public API, on host memory.
 
+mod descriptor;
+mod groups;
 mod heap;
+#[cfg(feature = "mpi")]
+mod mpi;
+mod registration;
+#[path = "../../src/group/test_ranks.rs"]
+mod test_ranks;
 
-use std::thread;
-use std::time::Duration;
+use ferro_ep::group::{Bootstrap, ThreadGroup};
+use ferro_ep::memory::*;
+use ferro_ep::{Error, Result};
+use test_ranks::{TIMEOUT, on_processes, on_threads};
 
-use ferro_ep::group::ThreadGroup;
+const HOST: &Location = &Location::Host;
+const MIB: usize = 1 << 20;
 
-const TIMEOUT: Duration = Duration::from_secs(60);
+fn sized(bytes: usize) -> HeapOptions {
+    let mut options = HeapOptions::default();
+    options.bytes = bytes;
+    options
+}
 
-fn on_threads<T: Send>(size: usize, rank: impl Fn(ThreadGroup) -> T + Sync) -> Vec<T> {
-    thread::scope(|scope| {
-        let spawn = |group| scope.spawn(|| rank(group));
-        let ranks: Vec<_> = ThreadGroup::create(size, TIMEOUT).into_iter().map(spawn).collect();
-        ranks.into_iter().map(|rank| rank.join().unwrap()).collect()
-    })
+fn new_heap(group: &dyn Bootstrap, bytes: usize) -> SymmetricHeap {
+    SymmetricHeap::new(group, HOST, &sized(bytes)).unwrap()
+}
+
+fn store(address: u64, value: usize) {
+    // SAFETY: tests pass aligned addresses that they have mapped, and order their accesses.
+    unsafe { (address as *mut usize).write(value) }
+}
+
+fn load(address: u64) -> usize {
+    // SAFETY: as for `store`.
+    unsafe { (address as *const usize).read() }
+}
+
+/// Each rank marks its own memory at `offset`, and finds the mark of every rank.
+#[track_caller]
+fn check_all_reach(group: &dyn Bootstrap, offset: usize, base: impl Fn(usize) -> Option<u64>) {
+    let word = |rank| base(rank).unwrap() + offset as u64;
+    store(word(group.rank()), !group.rank());
+    group.all_gather(&[]).unwrap();
+    (0..group.size()).for_each(|rank| assert_eq!(load(word(rank)), !rank));
+    group.all_gather(&[]).unwrap();
+}
+
+#[track_caller]
+fn refused<T>(result: Result<T>, phrase: &str) -> Error {
+    let error = result.err().expect("it succeeded");
+    assert!(error.to_string().contains(phrase), "no \"{phrase}\" in: {error}");
+    error
+}
+
+/// This process's open files and memfd mappings.
+fn resources() -> (usize, usize) {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    (std::fs::read_dir("/proc/self/fd").unwrap().count(), maps.matches("memfd:ferro-ep").count())
 }

@@ -228,9 +228,17 @@ impl Driver for Process {
     }
 
     fn allocation_range(&self, address: u64) -> Result<(u64, usize)> {
-        self.local("cuMemGetAddressRange", |process| {
-            process.current()?;
-            process.region(address).map(|(base, region)| (base, region.bytes))
+        self.global("cuMemGetAddressRange", |state| {
+            state.processes[self.index].current()?;
+            let (base, region) = state.processes[self.index].region(address)?;
+            let on_host = matches!(state.memories[region.memory].place, Place::HostNuma(_));
+            Ok((if on_host { 0 } else { base }, region.bytes))
+        })
+    }
+
+    fn mapping_range(&self, address: u64) -> Result<(u64, usize)> {
+        self.local("cuPointerGetAttributes", |process| {
+            Ok(process.region(address).map_or((0, 0), |(base, region)| (base, region.bytes)))
         })
     }
 

@@ -256,7 +256,11 @@ impl State {
         let memory = &self.memories[id];
         require(memory.owner == by && memory.types.contains(as_type), INVALID_VALUE)?;
         if as_type == ShareableType::Fabric {
-            require(self.processes[by].machine.imex_domain.is_some(), NOT_PERMITTED)?;
+            let permitted = self.processes[by].machine.imex_domain.is_some();
+            if !permitted && memory.source == Source::Pool {
+                self.violations.push("a refused pool export crashes the next free".into());
+            }
+            require(permitted, NOT_PERMITTED)?;
             return Ok(Shareable::Fabric(Opaque([id as u64; 8])));
         }
         let (reader, writer) = std::io::pipe().unwrap();

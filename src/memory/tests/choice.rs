@@ -63,7 +63,6 @@ on_fake_and_gpu! {
         assert_eq!(forced.is_ok(), survey.check(Fabric, 0, 1).is_ok());
         if device.claims_fabric() && !matches!(device.imex(), Imex::Channel(_)) {
             let (error, remedy) = (forced.unwrap_err(), device.imex().to_string());
-            eprintln!("{error}");
             assert_says(&error, &["fabric handles", "NOT_PERMITTED", &remedy]);
             assert!(survey.check(Fabric, 1, 1).unwrap_err().contains(&remedy));
             assert_eq!(exercise(group, device, heap(group, device, None).unwrap()).0, Fd);

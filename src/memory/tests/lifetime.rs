@@ -109,7 +109,9 @@ fn gpu_200_cycles_return_all_memory_and_descriptors() {
             let before = in_use();
             (0..200).for_each(|_| cycle(kind));
             let after = in_use();
-            eprintln!("200 cycles, handle {kind:?}: (free bytes, fds) {before:?} -> {after:?}");
+            if group.rank() == 0 {
+                eprintln!("200 cycles, handle {kind:?}: (free bytes, fds) {before:?} -> {after:?}");
+            }
             assert_eq!(before, after);
         }
     });

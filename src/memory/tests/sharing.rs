@@ -43,7 +43,10 @@ fn share_host_numa(group: &dyn Bootstrap, device: &Device, kind: HandleKind) {
     let node = device.numa_node().unwrap();
     let memory = Foreign::vmm(device, Place::HostNuma(node), types(kind), 2);
     share_interior(group, device, &memory, (MemoryKind::HostNuma { node }, kind));
+}
 
+fn allocate_host_numa(group: &dyn Bootstrap, device: &Device, kind: HandleKind) {
+    let node = device.numa_node().unwrap();
     let allocation = Allocation::host_numa(device, 1, Some(kind)).unwrap();
     let theirs = trade(group, allocation.descriptor());
     assert_eq!(theirs.owner(), None);
@@ -81,6 +84,7 @@ fn share_all_by_fabric(group: &dyn Bootstrap, device: &Device) {
     share_pooled(group, device, Fabric);
     grow_and_shrink(group, device, Fabric);
     share_host_numa(group, device, Fabric);
+    allocate_host_numa(group, device, Fabric);
 }
 
 #[test]
@@ -113,8 +117,12 @@ on_fake_and_gpu! {
         share_pooled(group, device, Fd);
     }
 
-    fn host_numa_memory_is_shared_by_fd_and_has_no_owner(2, group, device) {
+    fn host_numa_memory_is_shared_by_fd(2, group, device) {
         share_host_numa(group, device, Fd);
+    }
+
+    fn a_host_numa_allocation_has_no_owner_and_is_open_to_the_cpu(2, group, device) {
+        allocate_host_numa(group, device, Fd);
     }
 
     fn a_heap_grows_behind_fixed_addresses_and_gives_memory_back(3, group, device) {
@@ -264,4 +272,22 @@ fn a_descriptor_is_refused_at_the_wrong_location() {
     let on_gpu = Allocation::new(&at(&device), 1, None).unwrap();
     let refused = Import::open(&Location::Host, on_gpu.descriptor(), Access::ReadWrite);
     assert_says(&refused.unwrap_err(), &["at Location::Cuda"]);
+}
+
+#[test]
+fn padding_is_ignored_and_no_damaged_byte_causes_a_panic_or_a_leak() {
+    let (_cluster, owner, importer) = pair(Machine::in_rack(0));
+    let memory = Foreign::vmm(&owner, GPU, types(Fabric), 2);
+    let export = export(&owner, &memory, None).unwrap();
+    let bytes = export.descriptor().to_bytes().unwrap();
+    let open = |bytes: &[u8]| import(&importer, &Descriptor::from_bytes(bytes)?);
+    assert_eq!(open(&[&bytes[..], &[0; 64]].concat()).unwrap().bytes(), 2 * GRANULE);
+
+    let mut corrupt = 0;
+    for (at, value) in (0..bytes.len()).flat_map(|at| [0, 1, 0x7f, 0xff].map(|value| (at, value))) {
+        let mut damaged = bytes.clone();
+        damaged[at] = value;
+        corrupt += matches!(open(&damaged), Err(Error::BadDescriptor { .. })) as usize;
+    }
+    assert!(corrupt > 0);
 }
