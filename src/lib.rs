@@ -1,8 +1,59 @@
-//! Dispatch and combine for Mixture-of-Experts layers.
+//! Fast, deterministic dispatch and combine for Mixture-of-Experts layers.
+//!
+//! A [`Plan`] says where every row goes, and depends on the routing alone.
+//! [`Buffer::dispatch`] moves tokens along it to their experts' ranks, and [`Buffer::combine`]
+//! sums the results back. The [`memory`] layer underneath knows nothing of experts and can be
+//! used by itself.
+//!
+//! ```
+//! use std::time::Duration;
+//!
+//! use ferro_ep::group::{Bootstrap, ThreadGroup};
+//! use ferro_ep::{Backend, Buffer, Config, PlanSpec, Routing, View, ViewMut};
+//!
+//! fn layer(group: &dyn Bootstrap) -> ferro_ep::Result<Vec<f32>> {
+//!     let config = Config::builder(1, 8, 2).backend(Backend::Host).build()?;
+//!     let mut buffer = Buffer::new(group, &config)?;
+//!     let mut plan = buffer.plan(PlanSpec::expert_major(4, 2))?;
+//!     let (token, experts) = (vec![1.0_f32; 8], vec![0, 3]);
+//!     let (mut rows, mut sum) = (vec![0.0_f32; plan.row_budget() * 8], vec![0.0; 8]);
+//!
+//!     let routing = Routing::new(View::from_slice(&experts, 2)?);
+//!     let (input, output) = (View::from_slice(&token, 8)?, ViewMut::from_slice(&mut rows, 8)?);
+//!     buffer.dispatch(&mut plan, routing, input, output)?;
+//!     rows.iter_mut().for_each(|value| *value *= 10.0); // the experts
+//!     buffer.combine(&plan, View::from_slice(&rows, 8)?, ViewMut::from_slice(&mut sum, 8)?)?;
+//!     buffer.close(group).map(|()| sum)
+//! }
+//!
+//! std::thread::scope(|scope| {
+//!     for group in ThreadGroup::create(2, Duration::from_secs(60)) {
+//!         scope.spawn(move || assert_eq!(layer(&group).unwrap(), [20.0; 8]));
+//!     }
+//! });
+//! ```
 
+mod abi;
+mod arguments;
+mod buffer;
+mod config;
+mod cuda;
 mod driver;
 mod error;
 pub mod group;
+mod host;
+mod layout;
 pub mod memory;
+mod plan;
+mod report;
+mod tensor;
+mod view;
 
+pub use arguments::{Input, Output, Routing, ScaleFormat, Sum};
+pub use buffer::{Buffer, Region};
+pub use config::{Backend, Config, ConfigBuilder};
 pub use error::{Error, Result};
+pub use half::{bf16, f16};
+pub use plan::{Counts, Plan, PlanSpec};
+pub use tensor::{Memory, Tensor};
+pub use view::{DType, Element, View, ViewMut};

@@ -1,0 +1,199 @@
+/* The whole contract between Rust and the kernels. bindgen reads it, and the host backend
+ * works on the same structures. Addresses are integers in the calling process. */
+#pragma once
+#include <stdint.h>
+
+enum Limit {
+  MAX_RANKS = 256,
+  MAX_EXPERTS = 2048,
+  MAX_TOPK = 32,
+  MAX_REGIONS = 64,      /* the heap, then registrations */
+  MAX_RING_CHUNKS = 128, /* chunks in flight between two ranks */
+  MAX_WARPS = 16,
+  SLAB_BYTES = 14336, /* shared memory of one warp */
+  SLAB_STAGES = 4,    /* pieces of a slab that a sum keeps in flight */
+  FP8_BLOCK = 128,
+  PADDING_ROWS = 8, /* rows that one job zeroes */
+  REGION_SHIFT = 56,
+  CHUNK_BITS = 24,
+  ROLL_CALL_NS = 250000000,
+};
+
+enum Operation { OP_ROUTE = 1, OP_DISPATCH, OP_COMBINE, OP_COMBINE_BACKWARD, OP_COMBINE_WEIGHTS };
+enum Scalar { SCALAR_BF16, SCALAR_F16, SCALAR_F32, SCALAR_U8, SCALAR_I32, SCALAR_I64 };
+enum Quantize { QUANTIZE_NONE, QUANTIZE_F32, QUANTIZE_POWER_OF_TWO, QUANTIZE_UE8M0 };
+
+/* ---- Plans ---- */
+
+/* A group is the slots of one token that name one rank. */
+enum SlotFlag { SLOT_ROUTED = 1, SLOT_LAST = 2, SLOT_ALONE = 4 };
+
+/* One top-k slot, as the token's home rank sees it. */
+struct __attribute__((aligned(16))) Slot {
+  uint32_t row;   /* on the expert's rank */
+  uint32_t entry; /* in the home's outbox */
+  float weight;
+  uint16_t expert;
+  uint8_t rank;
+  uint8_t flags;
+};
+
+/* The same slot, as the expert's rank sees it. Entries are ordered by source, token and slot. */
+struct __attribute__((aligned(16))) Entry {
+  uint32_t token;
+  uint32_t row;
+  float weight;
+  uint16_t local_expert;
+  uint8_t slot;
+  uint8_t flags;
+};
+
+struct Source {
+  uint32_t first_entry;  /* in this plan */
+  uint32_t outbox_entry; /* of that same entry, at the source */
+  uint32_t tokens;
+};
+
+struct PlanHeader {
+  uint32_t rows;     /* routed to this rank, padding included, even past the budget */
+  uint32_t overflow; /* the most rows that any rank lacks */
+  uint32_t tokens;
+  uint32_t id; /* equal on all ranks; 0 until routed */
+};
+
+struct PlanRef {
+  uint64_t header;         /* PlanHeader */
+  uint64_t sources;        /* Source[ranks + 1] */
+  uint64_t slots;          /* Slot[tokens][topk] */
+  uint64_t entries;        /* Entry[] */
+  uint64_t chunk_entries;  /* u32[ranks][chunk_stride]: the first entry of each chunk */
+  uint64_t expert_counts;  /* i32[local_experts] */
+  uint64_t expert_offsets; /* i32[local_experts] */
+  uint64_t row_ids;        /* i32[budget][topk], compact only */
+  uint64_t row_weights;    /* f32[budget][topk] or f32[budget] */
+  uint32_t experts, topk, expert_major, alignment, expert_capacity;
+  uint32_t local_experts, budget, chunk_stride;
+};
+
+/* ---- The window: each rank's part of the symmetric heap that the protocol owns ---- */
+
+/* What all ranks must agree on in a call. */
+enum Term {
+  TERM_OPERATION,
+  TERM_EXPERTS,
+  TERM_TOPK,
+  TERM_EXPERT_MAJOR,
+  TERM_ALIGNMENT,
+  TERM_EXPERT_CAPACITY,
+  TERM_PLAN,
+  TERM_SCALAR,
+  TERM_ROW_BYTES,
+  TERM_SCALE_BYTES,
+  TERM_WEIGHTED,
+  TERM_UNSUMMED,
+  TERMS
+};
+
+/* Opens a call. A place is `(region + 1) << REGION_SHIFT | offset`, or 0 for ordinary memory. */
+struct __attribute__((aligned(16))) Greeting {
+  uint32_t terms[TERMS];
+  uint64_t rows_place, scales_place, tokens_place;
+  uint32_t tokens, needed_rows, room_rows, unrouted;
+};
+
+/* Written by peers, polled by the owner. */
+struct __attribute__((aligned(128))) Signals {
+  struct Greeting greetings[MAX_RANKS];
+  uint64_t greeted[MAX_RANKS];  /* epoch */
+  uint64_t finished[MAX_RANKS]; /* epoch */
+  uint64_t suspect;             /* 1 + a rank that somebody gave up on, or 0 */
+};
+
+/* Private to the owner. */
+struct __attribute__((aligned(128))) Control {
+  uint32_t arrivals, departures, tickets;
+  uint32_t first_bad_slot; /* complemented, so that 0 means none */
+  uint32_t chunk_jobs[MAX_RING_CHUNKS];
+  uint64_t completed_calls;
+  uint64_t remote_bytes;
+  uint32_t spent;   /* a fatal report was made: later kernels do nothing */
+  uint32_t skipped; /* the call moves nothing */
+};
+
+/* Where this process sees each rank's memory. Written by the host only. */
+struct Directory {
+  uint64_t windows[MAX_RANKS];
+  uint64_t regions[MAX_REGIONS][MAX_RANKS];
+};
+
+struct WindowHeader {
+  struct Signals signals;
+  struct Control control;
+  struct Directory directory;
+};
+
+/* Offsets from the start of a window; the same on every rank. */
+struct WindowLayout {
+  uint64_t from_homes, from_experts; /* u64[MAX_RING_CHUNKS][ranks] */
+  uint64_t counts;                   /* u32[ranks][bins] */
+  uint64_t bases;                    /* u32[bins], private */
+  uint64_t outbox;                   /* Entry[], or the floats that return along them */
+  uint64_t ring;
+  uint64_t block_counts; /* u32[blocks][bins], private */
+};
+
+/* ---- Reports: how a kernel fails without trapping ---- */
+
+enum Fault { FAULT_NONE, FAULT_TIMEOUT, FAULT_MISMATCH, FAULT_BAD_EXPERT, FAULT_BUDGET, FAULT_UNROUTED };
+
+struct Report {
+  uint64_t fault; /* written last */
+  uint64_t epoch;
+  uint32_t operation, rank;
+  /* Mismatch: term, rank 0's value, the rank's. Bad expert: token, slot, id, experts.
+   * Budget: needed, room. Timeout: a bit for each missing rank. */
+  int64_t details[4];
+};
+
+/* Host memory holds one report of each class: the buffer is spent, a call moved nothing, or a
+ * slot was skipped. The host clears the last two when it has read them. */
+enum Class { CLASS_FATAL, CLASS_CALL, CLASS_SLOT, CLASSES };
+
+/* ---- Calls ---- */
+
+struct Scales {
+  uint64_t address, row_stride, column_stride; /* in bytes */
+};
+
+/* The staging ring as one call uses it. Token t owns slot t % (chunks * chunk_tokens). */
+struct Ring {
+  uint32_t chunks, slot_bytes, row_pitch;
+};
+
+/* The one argument of every kernel. */
+struct Call {
+  uint64_t window, reports, timeout_ns;
+  struct WindowLayout layout;
+  uint32_t rank, ranks, chunk_tokens;
+  struct PlanRef plan;
+  struct Greeting greeting; /* the backend adds what only the plan's memory knows */
+  struct Ring ring;
+
+  uint64_t tokens; /* the home side's rows: dispatch reads them, combine writes them */
+  uint64_t rows;   /* the expert side's rows */
+  struct Scales token_scales, row_scales;
+  uint64_t ids, weights, biases[2];
+  uint64_t forward_rows; /* combine's input, in its backward */
+  uint32_t token_bytes, token_scalar, wide_ids, quantize;
+  uint32_t scale_unit; /* bytes that one access to the scales moves */
+
+  /* Schedule; it never changes a result. */
+  uint32_t job_tokens, lag;
+  uint32_t tune;
+};
+
+/* What a block keeps in shared memory about each rank. */
+struct Peer {
+  uint64_t window, rows, scales, tokens; /* 0 where the memory is ordinary */
+  uint32_t token_count;
+};

@@ -1,0 +1,78 @@
+// Lanes, and the parts of a call.
+#pragma once
+#include <stddef.h>
+
+#include "abi.h"
+#include "ptx.cuh"
+
+// Every kernel takes one `Call`, and is found by its plain name.
+#define KERNEL(name, threads) \
+  extern "C" __global__ void __launch_bounds__(threads, 1) name(const __grid_constant__ Call call)
+
+constexpr uint32_t kVectorBytes = 16;
+constexpr uint32_t kWarpBytes = 32 * kVectorBytes;
+
+DEVICE uint32_t lane() { return threadIdx.x % 32; }
+DEVICE uint32_t warp() { return threadIdx.x / 32; }
+DEVICE uint32_t grid_thread() { return blockIdx.x * blockDim.x + threadIdx.x; }
+DEVICE uint32_t grid_threads() { return gridDim.x * blockDim.x; }
+DEVICE uint32_t lanes_below(uint32_t index) { return (1u << index) - 1; }
+DEVICE uint32_t lanes_through(uint32_t index) { return (2u << index) - 1; }
+DEVICE uint32_t lowest(uint32_t lanes) { return __ffs(lanes) - 1; }
+DEVICE uint32_t highest(uint32_t lanes) { return 31 - __clz(lanes); }
+DEVICE bool is_among(uint32_t lanes) { return lanes >> lane() & 1; }
+DEVICE uint32_t lanes_where(bool condition) { return __ballot_sync(kAllLanes, condition); }
+
+template <class T>
+DEVICE T from_lane(uint32_t index, T value) {
+  return __shfl_sync(kAllLanes, value, index);
+}
+
+DEVICE uint32_t div_ceil(uint32_t value, uint32_t by) { return (value + by - 1) / by; }
+DEVICE uint32_t round_up(uint32_t value, uint32_t to) { return div_ceil(value, to) * to; }
+
+DEVICE uint64_t row_at(uint64_t base, uint32_t row, uint64_t bytes) { return base + row * bytes; }
+
+DEVICE uint32_t term(const Call& call, Term which) { return call.greeting.terms[which]; }
+DEVICE WindowHeader& header_of(uint64_t window) { return *at<WindowHeader>(window); }
+DEVICE Control& control(const Call& call) { return header_of(call.window).control; }
+
+DEVICE uint64_t window_of(const Call& call, uint32_t rank) {
+  return header_of(call.window).directory.windows[rank];
+}
+
+// Where a token's slot of the staging ring starts in a rank's window.
+DEVICE uint64_t ring_slot(const Call& call, uint64_t window, uint32_t token) {
+  const uint32_t slot = token % (call.ring.chunks * call.chunk_tokens);
+  return row_at(window + call.layout.ring, slot, call.ring.slot_bytes);
+}
+
+// A warp takes whole tokens at a time, with a lane for each top-k slot.
+struct SlotLane {
+  uint32_t token;  // among the warp's
+  uint32_t slot;
+  uint32_t token_lanes;
+
+  DEVICE explicit SlotLane(uint32_t topk)
+      : token(lane() / topk),
+        slot(lane() % topk),
+        token_lanes(lanes_through(topk - 1) << (lane() - slot)) {}
+};
+
+// Where an entry's id and weight stand in the tables of received rows.
+DEVICE uint64_t value_index(const Call& call, const Entry& entry) {
+  return call.plan.expert_major ? entry.row : row_at(entry.slot, entry.row, call.plan.topk);
+}
+
+// The rank that sent a plan's entry.
+DEVICE uint32_t source_of(const Source* sources, uint32_t ranks, uint32_t entry) {
+  uint32_t rank = 0;
+  for (uint32_t step = 1u << highest(ranks); step; step /= 2) {
+    if (rank + step < ranks && sources[rank + step].first_entry <= entry) rank += step;
+  }
+  return rank;
+}
+
+DEVICE uint32_t outbox_index(const Source& source, uint32_t entry) {
+  return entry - source.first_entry + source.outbox_entry;
+}

@@ -1,0 +1,170 @@
+// All inline PTX.
+#pragma once
+#include <stdint.h>
+
+#define DEVICE __device__ __forceinline__
+
+constexpr uint32_t kAllLanes = ~0u;
+
+// A pointer to global memory. With `__cvta_global_to_generic` here, nvcc 13.0 never finishes.
+template <class T>
+DEVICE T* at(uint64_t address) {
+  T* pointer = reinterpret_cast<T*>(address);
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
+DEVICE uint8_t* dynamic_shared() {
+  extern __shared__ __align__(128) uint8_t memory[];
+  return memory;
+}
+
+namespace ptx {
+
+DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+DEVICE uint64_t now_ns() {
+  uint64_t time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
+// ---- Flags. Another GPU may be at the other end, so both sides use system scope. ----
+
+DEVICE uint64_t load_acquire(uint64_t flag) {
+  uint64_t value;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+  return value;
+}
+
+DEVICE uint64_t load_relaxed(uint64_t flag) {
+  uint64_t value;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+  return value;
+}
+
+DEVICE void store_relaxed(uint64_t flag, uint64_t value) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
+}
+
+// Makes the relaxed stores after it releases.
+DEVICE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+// Counts this GPU's workers in. The last one has seen the work of all, and may publish it.
+DEVICE uint32_t count_in(uint32_t* counter) {
+  uint32_t before;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;"
+               : "=r"(before)
+               : "l"(__cvta_generic_to_global(counter))
+               : "memory");
+  return before;
+}
+
+// ---- L2 eviction policies ----
+
+DEVICE uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+DEVICE uint64_t evict_normal() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+DEVICE uint64_t evict_last() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+DEVICE void store_vector(uint64_t to, uint4 value, uint64_t policy) {
+  asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(to),
+               "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "l"(policy)
+               : "memory");
+}
+
+DEVICE void discard_line(uint64_t line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+}
+
+// ---- Barriers in shared memory ----
+
+DEVICE void barrier_init(uint64_t* barrier, uint32_t arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals)
+               : "memory");
+}
+
+DEVICE bool barrier_passed(uint64_t* barrier, uint32_t parity) {
+  uint32_t passed;
+  asm volatile(
+      "{ .reg .pred p;\n"
+#if __CUDA_ARCH__ >= 900
+      "mbarrier.try_wait.parity.shared.b64 p, [%1], %2;\n"
+#else
+      "mbarrier.test_wait.parity.shared.b64 p, [%1], %2;\n"
+#endif
+      "selp.u32 %0, 1, 0, p; }"
+      : "=r"(passed)
+      : "r"(shared_address(barrier)), "r"(parity)
+      : "memory");
+  return passed;
+}
+
+// ---- Asynchronous loads by each thread ----
+
+DEVICE void load_vector_async(void* to, uint64_t from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from)
+               : "memory");
+}
+
+DEVICE void load_word_async(void* to, uint64_t from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
+               : "memory");
+}
+
+DEVICE void arrive_after_async_loads(uint64_t* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier))
+               : "memory");
+}
+
+DEVICE void await_async_loads() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// ---- Bulk copies (TMA), from sm_90 on ----
+
+DEVICE void arrive_expecting(uint64_t* barrier, uint32_t bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
+               "r"(bytes)
+               : "memory");
+}
+
+DEVICE void bulk_load(void* to, uint64_t from, uint32_t bytes, uint64_t* barrier, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
+      : "memory");
+}
+
+DEVICE void bulk_store(uint64_t to, const void* from, uint32_t bytes, uint64_t policy) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::
+                   "l"(to),
+               "r"(shared_address(from)), "r"(bytes), "l"(policy)
+               : "memory");
+}
+
+DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Their source may be reused, but the data may not have arrived.
+DEVICE void await_bulk_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+DEVICE void await_bulk_writes() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// Bulk copies use another proxy. These order them against ordinary accesses to the same bytes.
+DEVICE void fence_shared_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void fence_global_proxy() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+}  // namespace ptx

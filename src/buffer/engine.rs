@@ -1,0 +1,123 @@
+//! The one place that chooses between the backends.
+
+use std::sync::Arc;
+
+use cudarc::driver::CudaStream;
+
+use crate::abi;
+use crate::config::Config;
+use crate::cuda::Cuda;
+use crate::driver::RawStream;
+use crate::error::Result;
+use crate::host;
+use crate::memory::Location;
+use crate::tensor::Storage;
+
+pub(super) enum Engine {
+    Cuda(Box<Cuda>),
+    Host,
+}
+
+impl Engine {
+    pub(super) fn new(
+        location: &Location,
+        config: &Config,
+        ranks: usize,
+        budgets_on_device: &[Option<usize>],
+    ) -> Result<Self> {
+        Ok(match location {
+            Location::Cuda(device) => {
+                Self::Cuda(Box::new(Cuda::new(device, config, ranks, budgets_on_device)?))
+            }
+            Location::Host => Self::Host,
+        })
+    }
+
+    /// # Safety
+    /// Every address in `call` must stay valid for what its operation does, until that ends.
+    pub(super) unsafe fn run(&mut self, call: &abi::Call) -> Result<()> {
+        match self {
+            // SAFETY: the caller's contract.
+            Self::Cuda(cuda) => unsafe { cuda.run(call) },
+            Self::Host => {
+                // SAFETY: the caller's contract.
+                unsafe { host::run(call) };
+                Ok(())
+            }
+        }
+    }
+
+    pub(super) fn alloc(&mut self, bytes: usize) -> Result<(u64, Storage)> {
+        match self {
+            Self::Cuda(cuda) => cuda.queue.alloc(bytes),
+            Self::Host => host::alloc(bytes),
+        }
+    }
+
+    /// # Safety
+    /// The range must be the backend's memory, writable until the stream gets there.
+    pub(super) unsafe fn zero(&mut self, address: u64, bytes: usize) -> Result<()> {
+        match self {
+            // SAFETY: the caller's contract.
+            Self::Cuda(cuda) => unsafe { cuda.queue.zero(address, bytes) },
+            Self::Host => {
+                // SAFETY: the caller's contract.
+                unsafe { std::ptr::write_bytes(address as *mut u8, 0, bytes) };
+                Ok(())
+            }
+        }
+    }
+
+    /// # Safety
+    /// The ranges must be disjoint, and valid until the stream gets there.
+    pub(super) unsafe fn copy(&mut self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        match self {
+            _ if bytes == 0 => Ok(()),
+            // SAFETY: the caller's contract.
+            Self::Cuda(cuda) => unsafe { cuda.queue.copy(to, from, bytes) },
+            Self::Host => {
+                // SAFETY: the caller's contract.
+                unsafe { std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, bytes) };
+                Ok(())
+            }
+        }
+    }
+
+    /// Copies after all earlier calls, and waits for it.
+    ///
+    /// # Safety
+    /// The ranges must be disjoint and valid.
+    pub(super) unsafe fn copy_now(&mut self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        // A copy of pageable memory that queued behind a waiting kernel could hold up the
+        // driver calls of the very thread that the kernel waits for.
+        self.drain()?;
+        // SAFETY: the caller's contract, and the wait below.
+        unsafe { self.copy(to, from, bytes) }?;
+        self.drain()
+    }
+
+    pub(super) fn drain(&mut self) -> Result<()> {
+        match self {
+            Self::Cuda(cuda) => cuda.queue.drain(),
+            Self::Host => Ok(()),
+        }
+    }
+
+    pub(super) fn stream(&self) -> Option<RawStream> {
+        match self {
+            Self::Cuda(cuda) => Some(cuda.queue.stream()),
+            Self::Host => None,
+        }
+    }
+
+    pub(super) fn set_stream(
+        &mut self,
+        stream: RawStream,
+        owner: Option<Arc<CudaStream>>,
+    ) -> Result<()> {
+        match self {
+            Self::Cuda(cuda) => cuda.queue.set_stream(stream, owner),
+            Self::Host => Ok(()),
+        }
+    }
+}

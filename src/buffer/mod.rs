@@ -1,0 +1,159 @@
+//! The public operations. They validate once, then hand one [`abi::Call`] to a backend.
+
+mod checks;
+mod engine;
+mod operations;
+mod setup;
+mod storage;
+
+use std::fmt;
+use std::sync::Arc;
+
+use cudarc::driver::CudaStream;
+
+use self::engine::Engine;
+pub use self::storage::Region;
+use crate::config::{Backend, Config};
+use crate::driver::RawStream;
+use crate::error::{Error, Result};
+use crate::layout::Window;
+use crate::memory::{HandleKind, HeapBlock, Location, Registration, SymmetricHeap};
+use crate::report::Mailbox;
+use crate::{abi, report};
+
+/// One rank's end of an expert group.
+///
+/// # Order
+/// Methods that take a `group`, and those that route, dispatch or combine, are collective: all
+/// ranks call them in the same order. On a GPU the latter only enqueue kernels on the buffer's
+/// stream. They never allocate or wait, and CUDA graphs can capture them.
+///
+/// # Errors
+/// A bad argument is refused before anything is sent, and the call can be repeated. What the
+/// ranks find out while they work is returned by the call itself on the host backend. On a GPU
+/// it is returned by the next call that waits, such as [`synchronize`](Self::synchronize).
+/// After [`Error::Timeout`] or [`Error::CallMismatch`] the buffer is spent and repeats that error.
+///
+/// # Teardown
+/// [`close`](Self::close) is collective. Dropping is local and waits only for this rank's stream.
+pub struct Buffer {
+    // First, so that it drains before the memory goes.
+    engine: Engine,
+    id: u64,
+    config: Config,
+    layout: Window,
+    mailbox: Mailbox,
+    regions: Vec<Option<Registration>>,
+    window: HeapBlock,
+    heap: SymmetricHeap,
+    ranks_on_device: usize,
+}
+
+impl Buffer {
+    /// This rank.
+    pub fn rank(&self) -> usize {
+        self.heap.rank()
+    }
+
+    /// How many ranks there are.
+    pub fn ranks(&self) -> usize {
+        self.heap.size()
+    }
+
+    /// The backend in use.
+    pub fn backend(&self) -> Backend {
+        match self.engine {
+            Engine::Cuda(_) => Backend::Cuda,
+            Engine::Host => Backend::Host,
+        }
+    }
+
+    /// The host, or this rank's GPU.
+    pub fn location(&self) -> &Location {
+        self.heap.location()
+    }
+
+    /// The handle kind that the ranks chose.
+    pub fn handle_kind(&self) -> HandleKind {
+        self.heap.handle_kind()
+    }
+
+    /// The SM budget, on a GPU.
+    pub fn sms(&self) -> Option<usize> {
+        match &self.engine {
+            Engine::Cuda(cuda) => Some(cuda.sms()),
+            Engine::Host => None,
+        }
+    }
+
+    /// How many ranks, this one included, use this rank's GPU, or its host if that is the backend.
+    pub fn ranks_on_device(&self) -> usize {
+        self.ranks_on_device
+    }
+
+    /// The bytes of the heap that the buffer keeps for flags and staging.
+    pub fn staging_bytes(&self) -> usize {
+        self.layout.bytes
+    }
+
+    /// Enqueues later calls on `stream`, after all earlier calls. Until then the buffer uses a
+    /// stream of its own. To capture calls in a graph, set the stream before the capture begins.
+    pub fn set_stream(&mut self, stream: &Arc<CudaStream>) -> Result<()> {
+        if let Location::Cuda(device) = self.location()
+            && stream.context().ordinal() != device.ordinal()
+        {
+            return Err(Error::invalid(
+                format!("the stream is on GPU {}", stream.context().ordinal()),
+                format!("use one on the buffer's GPU, {}", device.ordinal()),
+            ));
+        }
+        self.engine.set_stream(RawStream(stream.cu_stream() as usize), Some(stream.clone()))
+    }
+
+    /// [`set_stream`](Self::set_stream) for a `CUstream` from elsewhere. When only one of the two
+    /// streams is capturing, ordering them is left to whoever launches the graph.
+    ///
+    /// # Safety
+    /// The stream must belong to the primary context of the buffer's GPU, and live until another
+    /// is set or the buffer and all its tensors and plans are dropped.
+    pub unsafe fn set_raw_stream(&mut self, stream: *mut std::ffi::c_void) -> Result<()> {
+        self.engine.set_stream(RawStream(stream as usize), None)
+    }
+
+    /// Waits for this rank's calls, and returns the first error among them.
+    pub fn synchronize(&mut self) -> Result<()> {
+        self.engine.drain()?;
+        self.take_report()
+    }
+
+    /// Bytes of rows and scales that this rank has read from or written to other ranks so far,
+    /// counted where they are moved. Waits like [`synchronize`](Self::synchronize).
+    pub fn remote_bytes(&mut self) -> Result<u64> {
+        let mut bytes = 0_u64;
+        let offset = std::mem::offset_of!(abi::WindowHeader, control.remote_bytes) as u64;
+        // SAFETY: both are eight live bytes, and the copy ends before this returns.
+        unsafe { self.engine.copy_now(&raw mut bytes as u64, self.window.address() + offset, 8) }?;
+        self.take_report().map(|()| bytes)
+    }
+
+    fn check_not_spent(&self) -> Result<()> {
+        self.mailbox.fatal().map_or(Ok(()), |fatal| Err(report::explain(&fatal, &self.config)))
+    }
+
+    fn take_report(&mut self) -> Result<()> {
+        self.check_not_spent()?;
+        let notice = self.mailbox.take_notice();
+        notice.map_or(Ok(()), |notice| Err(report::explain(&notice, &self.config)))
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buffer")
+            .field("rank", &self.rank())
+            .field("ranks", &self.ranks())
+            .field("location", self.location())
+            .field("config", &self.config)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,145 @@
+//! The operations on CPU shared memory, bit for bit as the kernels of the same names do them.
+//!
+//! Rayon moves the rows. Only the calling thread waits for peers: ranks that are threads share
+//! one pool, which a waiting job could starve.
+
+mod codec;
+mod combine;
+mod dispatch;
+mod plan;
+mod signal;
+mod weights;
+
+use std::ops::Range;
+
+use self::signal::Link;
+use crate::abi;
+use crate::error::{Error, Result};
+use crate::tensor::{Storage, stored};
+
+/// # Safety
+/// Every address in `call` must be valid for what its operation does.
+pub(crate) unsafe fn run(call: &abi::Call) {
+    // SAFETY: the caller's contract.
+    let job = unsafe { Job::new(call) };
+    match call.greeting.term(abi::TERM_OPERATION) {
+        abi::OP_ROUTE => plan::route(job),
+        abi::OP_COMBINE => {
+            Link::new(job).exchange(combine::combine);
+        }
+        abi::OP_COMBINE_WEIGHTS => {
+            if Link::new(job).exchange(weights::send) {
+                weights::collect(job);
+            }
+        }
+        operation => {
+            let moved = Link::new(job).exchange(dispatch::dispatch);
+            if moved && operation == abi::OP_COMBINE_BACKWARD {
+                weights::collect(job);
+            }
+        }
+    }
+}
+
+/// Zeroed memory that starts on a cache line.
+pub(crate) fn alloc(bytes: usize) -> Result<(u64, Storage)> {
+    const LINE: usize = 128;
+    let mut memory = bytemuck::try_zeroed_vec::<u8>(bytes + LINE).map_err(|()| {
+        Error::invalid(format!("the host cannot allocate {bytes} bytes"), "use a smaller shape")
+    })?;
+    Ok(((memory.as_mut_ptr() as usize).next_multiple_of(LINE) as u64, stored(memory)))
+}
+
+/// A call whose addresses are valid. Ranks and rayon jobs write disjoint parts of the memory
+/// behind them, and read another's part only after a signal or a join.
+#[derive(Clone, Copy)]
+struct Job<'a>(&'a abi::Call);
+
+impl std::ops::Deref for Job<'_> {
+    type Target = abi::Call;
+
+    fn deref(&self) -> &abi::Call {
+        self.0
+    }
+}
+
+impl<'a> Job<'a> {
+    /// # Safety
+    /// As for [`run`].
+    unsafe fn new(call: &'a abi::Call) -> Self {
+        Self(call)
+    }
+
+    /// Elements of an array that the call leads to.
+    fn read<T>(self, address: u64, range: Range<usize>) -> &'a [T] {
+        if range.is_empty() {
+            return &[];
+        }
+        // SAFETY: the type's invariant.
+        unsafe { std::slice::from_raw_parts((address as *const T).add(range.start), range.len()) }
+    }
+
+    /// Elements that only the caller of this method is using.
+    fn write<T>(self, address: u64, range: Range<usize>) -> &'a mut [T] {
+        if range.is_empty() {
+            return &mut [];
+        }
+        // SAFETY: the type's invariant.
+        unsafe { std::slice::from_raw_parts_mut((address as *mut T).add(range.start), range.len()) }
+    }
+
+    fn get<T: Copy>(self, address: u64, index: usize) -> T {
+        self.read(address, index..index + 1)[0]
+    }
+
+    fn set<T>(self, address: u64, index: usize, value: T) {
+        self.write(address, index..index + 1)[0] = value;
+    }
+
+    fn term(self, term: abi::Term) -> usize {
+        self.greeting.term(term) as usize
+    }
+
+    fn me(self) -> usize {
+        self.rank as usize
+    }
+
+    fn slots(self, token: usize) -> &'a [abi::Slot] {
+        let topk = self.plan.topk as usize;
+        self.read(self.plan.slots, token * topk..(token + 1) * topk)
+    }
+
+    /// The entries that `source`'s tokens of one chunk made here.
+    fn entries(self, source: usize, chunk: usize) -> Range<usize> {
+        let at = source * self.plan.chunk_stride as usize + chunk;
+        let bound = |at| self.get::<u32>(self.plan.chunk_entries, at) as usize;
+        bound(at)..bound(at + 1)
+    }
+
+    /// Those entries, a token at a time, each group with the index of its first.
+    fn groups(
+        self,
+        source: usize,
+        chunk: usize,
+    ) -> impl Iterator<Item = (usize, &'a [abi::Entry])> {
+        let range = self.entries(source, chunk);
+        let entries = self.read::<abi::Entry>(self.plan.entries, range.clone());
+        entries.chunk_by(|a, b| a.token == b.token).scan(range.start, |next, group| {
+            Some((std::mem::replace(next, *next + group.len()), group))
+        })
+    }
+
+    /// Where a token's slot of the staging ring starts in a rank's window.
+    fn ring_slot(self, window: u64, token: usize) -> u64 {
+        let slot = token % (self.ring.chunks * self.chunk_tokens) as usize;
+        window + self.layout.ring + slot as u64 * u64::from(self.ring.slot_bytes)
+    }
+}
+
+fn has(flags: u8, flag: abi::SlotFlag) -> bool {
+    u32::from(flags) & flag != 0
+}
+
+fn row_at(base: u64, row: impl TryInto<u64>, bytes: usize) -> u64 {
+    base + row.try_into().unwrap_or_default() * bytes as u64
+}

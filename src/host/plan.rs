@@ -1,0 +1,207 @@
+//! Routing: count, exchange the counts, place every slot, and collect the entries.
+
+use super::Job;
+use super::signal::{Link, Verdict};
+use crate::abi;
+use crate::layout::bins;
+use crate::plan::first_expert;
+
+pub(super) fn route(job: Job<'_>) {
+    let mut link = Link::new(job);
+    if link.is_spent() {
+        return;
+    }
+    let counts = count(&link);
+    let mine = job.me() * counts.len()..(job.me() + 1) * counts.len();
+    for peer in &link.peers {
+        job.write(peer.window + job.layout.counts, mine.clone()).copy_from_slice(&counts);
+    }
+    let bases = match link.open(job.greeting) {
+        Verdict::Proceed => lay_out(&mut link),
+        Verdict::Skip => None,
+        Verdict::Spent => return,
+    };
+    if let Some(bases) = &bases {
+        place(job, bases);
+    }
+    clear_row_tables(job);
+    if link.close() && bases.is_some() {
+        collect(&link);
+    }
+}
+
+/// Fills the slots with their ordinals in their bins, and returns the bins' totals.
+fn count(link: &Link<'_>) -> Vec<u32> {
+    let job = link.job;
+    let (experts, topk, ranks) =
+        (job.plan.experts as usize, job.plan.topk as usize, link.peers.len());
+    let owners: Vec<_> =
+        (0..ranks).flat_map(|rank| local_experts(job, rank).map(move |_| rank)).collect();
+    let mut counts = vec![0_u32; bins(experts, ranks)];
+    let mut next = |bin: usize, step: bool| {
+        let ordinal = counts[bin];
+        counts[bin] += u32::from(step);
+        ordinal
+    };
+    let mut routes = Vec::with_capacity(topk);
+    for token in 0..job.greeting.tokens as usize {
+        let first = token * topk;
+        routes.clear();
+        routes.extend((0..topk).map(|slot| {
+            let id = match job.wide_ids {
+                0 => job.get::<i32>(job.ids, first + slot).into(),
+                _ => job.get::<i64>(job.ids, first + slot),
+            };
+            let expert = usize::try_from(id).ok().filter(|&expert| expert < experts);
+            if expert.is_none() && id != -1 {
+                let details = [token as i64, slot as i64, id, experts as i64];
+                link.report(abi::FAULT_BAD_EXPERT, job.me(), details);
+            }
+            expert.map(|expert| (expert, owners[expert]))
+        }));
+        let slots = job.write::<abi::Slot>(job.plan.slots, first..first + topk);
+        for (index, (slot, route)) in slots.iter_mut().zip(&routes).enumerate() {
+            *slot = abi::Slot::default();
+            let Some((expert, rank)) = *route else { continue };
+            let elsewhere = |others: &[Option<(usize, usize)>]| {
+                others.iter().flatten().all(|&(_, other)| other != rank)
+            };
+            let last = elsewhere(&routes[index + 1..]);
+            let alone = last && elsewhere(&routes[..index]);
+            let rows = [next(experts + ranks + rank, last), next(expert, true)];
+            let flag = |set: bool, flag: abi::SlotFlag| if set { flag } else { 0 };
+            *slot = abi::Slot {
+                row: rows[job.plan.expert_major as usize],
+                entry: next(experts + rank, true),
+                weight: if job.weights == 0 { 1.0 } else { job.get(job.weights, first + index) },
+                expert: expert as u16,
+                rank: rank as u8,
+                flags: (abi::SLOT_ROUTED
+                    | flag(last, abi::SLOT_LAST)
+                    | flag(alone, abi::SLOT_ALONE)) as u8,
+            };
+        }
+    }
+    counts
+}
+
+/// Turns all ranks' counts into this rank's tables, and into the number at which each of its
+/// bins starts. Returns no bases if a rank lacks room.
+fn lay_out(link: &mut Link<'_>) -> Option<Vec<u32>> {
+    let (job, me, ranks) = (link.job, link.job.me(), link.peers.len());
+    let (plan, experts) = (job.plan, job.plan.experts as usize);
+    let bins = bins(experts, ranks);
+    let all = job.read::<u32>(job.window + job.layout.counts, 0..ranks * bins);
+    let sum_below = |rank: usize, bin: usize| (0..rank).map(|from| all[from * bins + bin]).sum();
+    let slots_below =
+        |from: usize, to: usize| all[from * bins + experts..][..to].iter().sum::<u32>();
+    let counts = job.write::<u32>(plan.expert_counts, 0..plan.local_experts as usize);
+    let offsets = job.write::<u32>(plan.expert_offsets, 0..plan.local_experts as usize);
+
+    let mut bases: Vec<u32> = (0..bins).map(|bin| sum_below(me, bin)).collect();
+    for rank in 0..ranks {
+        let (mut end, mut tallest) = (0, plan.expert_capacity);
+        for (local, expert) in local_experts(job, rank).enumerate() {
+            let count: u32 = sum_below(ranks, expert);
+            let aligned = count.next_multiple_of(plan.alignment);
+            let spaced = local as u32 * plan.expert_capacity;
+            let start = if plan.expert_capacity == 0 { end } else { spaced };
+            (end, tallest) = (start + aligned, tallest.max(aligned));
+            bases[expert] += start;
+            if rank == me {
+                (counts[local], offsets[local]) = (count, end);
+            }
+        }
+        bases[experts + rank] = slots_below(me, rank);
+        link.greetings[rank].needed_rows = match (plan.expert_major, plan.expert_capacity) {
+            (0, _) => sum_below(ranks, experts + ranks + rank),
+            (_, 0) => end,
+            _ => tallest.saturating_mul(local_experts(job, rank).len() as u32).min(i32::MAX as u32),
+        };
+    }
+    for rank in 0..=ranks {
+        let source = abi::Source {
+            first_entry: sum_below(rank, experts + me),
+            outbox_entry: if rank < ranks { slots_below(rank, me) } else { 0 },
+            tokens: link.greetings.get(rank).map_or(0, |theirs| theirs.tokens),
+        };
+        job.set(plan.sources, rank, source);
+    }
+
+    let (rows, overflow) = (link.greetings[me].needed_rows, link.overflow());
+    let id = (link.epoch as u32).max(1);
+    job.set(plan.header, 0, abi::PlanHeader { rows, overflow, tokens: job.greeting.tokens, id });
+    if overflow > 0 {
+        counts.fill(0);
+        offsets.fill(0);
+    }
+    (overflow == 0).then_some(bases)
+}
+
+/// Gives every slot its final row, and leaves its entry in the outbox.
+fn place(job: Job<'_>, bases: &[u32]) {
+    let (experts, topk, ranks) =
+        (job.plan.experts as usize, job.plan.topk as usize, job.ranks as usize);
+    let slots = job.write::<abi::Slot>(job.plan.slots, 0..job.greeting.tokens as usize * topk);
+    for (index, slot) in slots.iter_mut().enumerate().filter(|(_, slot)| slot.flags != 0) {
+        let (expert, rank) = (usize::from(slot.expert), usize::from(slot.rank));
+        slot.row += bases[if job.plan.expert_major == 0 { experts + ranks + rank } else { expert }];
+        slot.entry += bases[experts + rank];
+        let entry = abi::Entry {
+            token: (index / topk) as u32,
+            row: slot.row,
+            weight: slot.weight,
+            local_expert: (expert - local_experts(job, rank).start) as u16,
+            slot: (index % topk) as u8,
+            flags: slot.flags,
+        };
+        job.set(job.window + job.layout.outbox, slot.entry as usize, entry);
+    }
+}
+
+fn clear_row_tables(job: Job<'_>) {
+    let plan = job.plan;
+    let rows = job.get::<abi::PlanHeader>(plan.header, 0).rows.min(plan.budget) as usize;
+    job.write(plan.row_weights, 0..rows * plan.weights_per_row() as usize).fill(0.0_f32);
+    if plan.expert_major == 0 {
+        job.write(plan.row_ids, 0..plan.budget as usize * plan.topk as usize).fill(-1_i32);
+    }
+}
+
+/// Fetches this rank's entries from all outboxes.
+fn collect(link: &Link<'_>) {
+    let (job, plan) = (link.job, link.job.plan);
+    let sources = job.read::<abi::Source>(plan.sources, 0..link.peers.len() + 1);
+    for (rank, (source, next)) in sources.iter().zip(&sources[1..]).enumerate() {
+        let entries = source.first_entry as usize..next.first_entry as usize;
+        let from = source.outbox_entry as usize;
+        let outbox = link.peers[rank].window + job.layout.outbox;
+        let entries = job.write::<abi::Entry>(plan.entries, entries);
+        entries.copy_from_slice(job.read(outbox, from..from + entries.len()));
+
+        for chunk in 0..=source.tokens.div_ceil(job.chunk_tokens) {
+            let before = entries.partition_point(|entry| entry.token < chunk * job.chunk_tokens);
+            let at = rank * plan.chunk_stride as usize + chunk as usize;
+            job.set(plan.chunk_entries, at, source.first_entry + before as u32);
+        }
+        for entry in entries.iter() {
+            job.set(plan.row_weights, value_index(job, entry), entry.weight);
+            if plan.expert_major == 0 {
+                job.set(plan.row_ids, value_index(job, entry), i32::from(entry.local_expert));
+            }
+        }
+    }
+}
+
+/// Where an entry's id and weight stand in the tables of received rows.
+pub(super) fn value_index(job: Job<'_>, entry: &abi::Entry) -> usize {
+    match job.plan.expert_major {
+        0 => entry.row as usize * job.plan.topk as usize + usize::from(entry.slot),
+        _ => entry.row as usize,
+    }
+}
+
+fn local_experts(job: Job<'_>, rank: usize) -> std::ops::Range<usize> {
+    let first = |rank| first_expert(job.plan.experts as usize, rank, job.ranks as usize);
+    first(rank)..first(rank + 1)
+}

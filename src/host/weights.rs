@@ -1,0 +1,35 @@
+//! Brings one f32 for each slot home, along the entries of the outbox.
+
+use super::Job;
+use super::plan::value_index;
+use super::signal::Link;
+use crate::abi;
+
+pub(super) fn send(link: &Link<'_>) {
+    let job = link.job;
+    let sources = job.read::<abi::Source>(job.plan.sources, 0..link.peers.len() + 1);
+    for (home, (source, next)) in sources.iter().zip(&sources[1..]).enumerate() {
+        for index in source.first_entry as usize..next.first_entry as usize {
+            let entry = job.get(job.plan.entries, index);
+            send_one(link, home, index, job.get(job.rows, value_index(job, &entry)));
+        }
+    }
+}
+
+pub(super) fn send_one(link: &Link<'_>, home: usize, entry: usize, value: f32) {
+    let job = link.job;
+    let source: abi::Source = job.get(job.plan.sources, home);
+    let at = entry - source.first_entry as usize + source.outbox_entry as usize;
+    job.set(link.peers[home].window + job.layout.outbox, at, value);
+}
+
+pub(super) fn collect(job: Job<'_>) {
+    let slots = 0..job.greeting.tokens as usize * job.plan.topk as usize;
+    let values = job.write::<f32>(job.weights, slots.clone());
+    for (value, slot) in values.iter_mut().zip(job.read::<abi::Slot>(job.plan.slots, slots)) {
+        *value = match slot.flags {
+            0 => 0.0,
+            _ => job.get(job.window + job.layout.outbox, slot.entry as usize),
+        };
+    }
+}

@@ -1,0 +1,170 @@
+//! Sizes and offsets of windows and plans. Kernels are given these and never recompute them.
+
+use crate::abi;
+use crate::config::{Config, within};
+use crate::error::Result;
+use crate::plan::{MAX_ROWS, PlanSpec};
+
+/// Parts start on their own cache lines, and so do staged rows.
+const LINE: usize = 128;
+/// BF16 bytes that one rank should send another between two signals.
+const CHUNK_BYTES: usize = 112 << 10;
+const DEFAULT_RING_CHUNKS: usize = 64;
+const DEFAULT_RING_BYTES: usize = 128 << 20;
+/// The most blocks that routing uses: more would only lengthen its serial part.
+pub(crate) const MAX_ROUTE_BLOCKS: usize = 32;
+
+/// Hands out consecutive ranges. The limits in `Config` and `PlanSpec` keep them under 2^48.
+struct Cursor(usize);
+
+impl Cursor {
+    fn take<T>(&mut self, count: usize) -> u64 {
+        let start = self.0;
+        self.0 = (start + count * size_of::<T>()).next_multiple_of(LINE);
+        start as u64
+    }
+}
+
+/// Counters that routing keeps: slots by expert, then slots by rank, then tokens by rank.
+pub(crate) fn bins(experts: usize, ranks: usize) -> usize {
+    experts + 2 * ranks
+}
+
+/// The part of each rank's heap that the protocol owns.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Window {
+    pub(crate) offsets: abi::WindowLayout,
+    /// The leading bytes that must start as zeros.
+    pub(crate) flag_bytes: usize,
+    pub(crate) bytes: usize,
+    /// Tokens between two signals; a power of two.
+    pub(crate) chunk_tokens: usize,
+    ring_bytes: usize,
+}
+
+impl Window {
+    pub(crate) fn new(config: &Config, ranks: usize) -> Result<Self> {
+        let Config { max_tokens, max_hidden, max_topk, .. } = *config;
+        within("the rank count", ranks, 1, abi::MAX_RANKS as usize)?;
+        within("tokens a rank", max_tokens, 0, MAX_ROWS / ranks / max_topk)?;
+
+        let wanted = (CHUNK_BYTES * ranks.div_ceil(max_topk) / (2 * max_hidden)).clamp(4, 256);
+        let chunk_tokens = (1 << wanted.ilog2()).min(max_tokens.max(4).next_power_of_two());
+        let pitch = |element_bytes: usize| (max_hidden * element_bytes).next_multiple_of(LINE);
+        let widest_slot = (max_topk * pitch(4)).max(pitch(4) + abi::SLAB_BYTES as usize);
+        let chunks = max_tokens.div_ceil(chunk_tokens).min(DEFAULT_RING_CHUNKS);
+        let usual = (chunks * chunk_tokens * max_topk * pitch(2)).min(DEFAULT_RING_BYTES);
+        let ring_bytes = config.ring_bytes.unwrap_or(usual).max(chunk_tokens * widest_slot);
+
+        let bins = bins(abi::MAX_EXPERTS as usize, ranks);
+        let flags = abi::MAX_RING_CHUNKS as usize * ranks;
+        let mut cursor = Cursor(0);
+        cursor.take::<abi::WindowHeader>(1);
+        let (from_homes, from_experts) = (cursor.take::<u64>(flags), cursor.take::<u64>(flags));
+        let flag_bytes = cursor.0;
+        let offsets = abi::WindowLayout {
+            from_homes,
+            from_experts,
+            counts: cursor.take::<u32>(ranks * bins),
+            bases: cursor.take::<u32>(bins),
+            block_counts: cursor.take::<u32>(MAX_ROUTE_BLOCKS * bins),
+            outbox: cursor.take::<abi::Entry>(max_tokens * max_topk),
+            ring: cursor.take::<u8>(ring_bytes),
+        };
+        Ok(Self { offsets, flag_bytes, bytes: cursor.0, chunk_tokens, ring_bytes })
+    }
+
+    /// The ring for dispatch: a token's slot holds its row, then its scales.
+    pub(crate) fn dispatch_ring(&self, row_bytes: usize, scale_bytes: usize) -> abi::Ring {
+        let pitch = row_bytes.next_multiple_of(LINE);
+        self.ring(pitch, pitch + scale_bytes.next_multiple_of(LINE))
+    }
+
+    /// The ring for combine: a token's slot holds a row for each top-k slot.
+    pub(crate) fn combine_ring(&self, row_bytes: usize, topk: usize) -> abi::Ring {
+        let pitch = row_bytes.next_multiple_of(LINE);
+        self.ring(pitch, pitch * topk)
+    }
+
+    fn ring(&self, row_pitch: usize, slot_bytes: usize) -> abi::Ring {
+        let chunks = self.ring_bytes / (slot_bytes * self.chunk_tokens);
+        abi::Ring {
+            chunks: chunks.min(abi::MAX_RING_CHUNKS as usize) as u32,
+            slot_bytes: slot_bytes as u32,
+            row_pitch: row_pitch as u32,
+        }
+    }
+}
+
+/// The parts of one rank's plan.
+pub(crate) struct PlanLayout {
+    spec: PlanSpec,
+    ranks: usize,
+    local_experts: usize,
+    budget: usize,
+    entries: usize,
+    chunk_stride: usize,
+    pub(crate) max_tokens: usize,
+}
+
+impl PlanLayout {
+    pub(crate) fn new(
+        spec: &PlanSpec,
+        config: &Config,
+        window: &Window,
+        rank: usize,
+        ranks: usize,
+    ) -> Result<Self> {
+        spec.check(config, ranks)?;
+        let local_experts = spec.local_experts(rank, ranks).len();
+        let worst = match spec.expert_capacity {
+            Some(capacity) => local_experts * capacity,
+            None => spec.worst_case_rows(ranks, config.max_tokens),
+        };
+        let budget = spec.row_budget.unwrap_or(worst).min(worst);
+        let entries = if spec.expert_major { budget } else { budget * spec.topk };
+        Ok(Self {
+            spec: *spec,
+            ranks,
+            local_experts,
+            budget,
+            entries: entries.min(ranks * config.max_tokens * spec.topk),
+            chunk_stride: config.max_tokens.div_ceil(window.chunk_tokens) + 1,
+            max_tokens: spec.max_tokens.unwrap_or(config.max_tokens),
+        })
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        let mut cursor = Cursor(0);
+        self.place(&mut cursor);
+        cursor.0
+    }
+
+    pub(crate) fn at(&self, address: u64) -> abi::PlanRef {
+        self.place(&mut Cursor(address as usize))
+    }
+
+    fn place(&self, cursor: &mut Cursor) -> abi::PlanRef {
+        let PlanSpec { experts, topk, expert_major, alignment, expert_capacity, .. } = self.spec;
+        let (ids, weights) = if expert_major { (0, 1) } else { (topk, topk) };
+        abi::PlanRef {
+            header: cursor.take::<abi::PlanHeader>(1),
+            expert_counts: cursor.take::<i32>(self.local_experts),
+            expert_offsets: cursor.take::<i32>(self.local_experts),
+            sources: cursor.take::<abi::Source>(self.ranks + 1),
+            slots: cursor.take::<abi::Slot>(self.max_tokens * topk),
+            entries: cursor.take::<abi::Entry>(self.entries),
+            chunk_entries: cursor.take::<u32>(self.ranks * self.chunk_stride),
+            row_ids: cursor.take::<i32>(self.budget * ids),
+            row_weights: cursor.take::<f32>(self.budget * weights),
+            experts: experts as u32,
+            topk: topk as u32,
+            expert_major: expert_major.into(),
+            alignment: alignment as u32,
+            expert_capacity: expert_capacity.unwrap_or(0) as u32,
+            local_experts: self.local_experts as u32,
+            budget: self.budget as u32,
+            chunk_stride: self.chunk_stride as u32,
+        }
+    }
+}
