@@ -1,0 +1,122 @@
+//! `ferro-ep bench`.
+
+use cudarc::driver::result::device;
+use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MPS_ENABLED;
+use ferro_ep::memory::{Device, Location};
+use ferro_ep::{Backend, Buffer, DType, Memory};
+use serde_json::json;
+
+use crate::args::{RowMemory, RowOrder};
+use crate::failure::Result;
+use crate::job::{Defaults, Job};
+use crate::oracle::verify;
+use crate::report::{Column, Report};
+use crate::team::Team;
+use crate::timing::seconds_per_call;
+use crate::{baseline, sweep};
+
+pub const DEFAULTS: Defaults =
+    Defaults { layouts: &[RowOrder::Compact], memories: &[RowMemory::Shared] };
+
+/// What a GPU, or a host's ranks together, copy to find the bandwidth. Far more than any cache.
+const GPU_COPY_BYTES: usize = 1 << 30;
+const HOST_COPY_BYTES: usize = 1 << 29;
+const COPY_ROW_BYTES: usize = 1 << 16;
+
+/// What is measured once in a run.
+#[derive(Clone, Copy)]
+struct Machine {
+    /// Bytes read plus written in a second, by all devices together.
+    copy_bandwidth: f64,
+    devices: usize,
+    time_sliced: bool,
+}
+
+pub fn run(team: &Team, job: &Job, repeats: Option<usize>) -> Result<()> {
+    let rival = team.world.filter(|_| job.backend == Backend::Host);
+    let mut columns = vec![
+        Column::Number("us", 9, 1),
+        Column::Number("floor_us", 9, 1),
+        Column::Number("of_floor", 8, 2),
+        Column::Number("remote_of_min", 13, 3),
+    ];
+    if rival.is_some() {
+        columns.extend([Column::Number("alltoallv_us", 12, 1), Column::Number("speedup", 7, 2)]);
+    }
+
+    let mut measured = None;
+    sweep::run(team, job, &columns, |buffer, trial, report| {
+        let machine = match measured {
+            Some(machine) => machine,
+            None => *measured.insert(Machine::measure(team, buffer, report)?),
+        };
+        let seconds = seconds_per_call(team, repeats, |calls| {
+            (0..calls).try_for_each(|_| trial.enqueue(buffer))?;
+            Ok(buffer.synchronize()?)
+        })?;
+        let least_bytes: usize = team.gather(trial.workload.least_bytes())?.iter().sum();
+        let floor = least_bytes as f64 / machine.copy_bandwidth;
+        let mut record = vec![
+            ("us", json!(rounded(seconds * 1e6))),
+            ("floor_us", json!(rounded(floor * 1e6))),
+            ("of_floor", json!(rounded(floor / seconds))),
+            ("copy_gbps", json!(rounded(machine.copy_bandwidth / machine.devices as f64 / 1e9))),
+            ("time_sliced", json!(machine.time_sliced)),
+        ];
+        if let Some(world) = rival.filter(|_| baseline::covers(trial.workload)) {
+            let theirs = baseline::seconds_per_call(team, world, trial.workload, repeats)?;
+            record.push(("alltoallv_us", json!(rounded(theirs * 1e6))));
+            record.push(("speedup", json!(rounded(theirs / seconds))));
+        }
+        Ok(record)
+    })
+}
+
+impl Machine {
+    fn measure(team: &Team, buffer: &mut Buffer, report: &Report) -> Result<Self> {
+        let gpu = match buffer.location() {
+            Location::Cuda(device) => Some(device.clone()),
+            _ => None,
+        };
+        let shares_gpu = team.world.is_some() && buffer.ranks_on_device() > 1;
+        let takes_turns = shares_gpu && gpu.as_ref().is_some_and(|gpu| !uses_mps(gpu));
+        let time_sliced = team.gather(takes_turns)?.contains(&true);
+        if time_sliced {
+            report.warn(
+                "these processes take turns on a GPU, so their times mean nothing; start MPS \
+                 (nvidia-cuda-mps-control -d), or run without mpirun and use --ranks",
+            );
+        }
+
+        let places = team.gather(gpu.as_ref().map(|gpu| gpu.uuid().to_string()))?;
+        let is_first_there = |rank: usize| !places[..rank].contains(&places[rank]);
+        // One rank can fill a GPU's memory bus, but a host's takes all its cores.
+        let bytes = match gpu {
+            Some(_) if is_first_there(team.rank()) => GPU_COPY_BYTES,
+            Some(_) => 0,
+            None => HOST_COPY_BYTES / team.size(),
+        };
+        let shape = [bytes / COPY_ROW_BYTES, COPY_ROW_BYTES];
+        let source = verify::poisoned(buffer, DType::U8, shape, Memory::Ordinary)?;
+        let mut target = buffer.alloc(shape, DType::U8, Memory::Ordinary)?;
+        let seconds = seconds_per_call(team, None, |calls| {
+            (0..calls).try_for_each(|_| buffer.copy(source.view(), target.view_mut()))?;
+            Ok(buffer.synchronize()?)
+        })?;
+        let copied: usize = team.gather(shape[0] * shape[1])?.iter().sum();
+        let devices = (0..team.size()).filter(|&rank| is_first_there(rank)).count();
+        Ok(Self { copy_bandwidth: 2.0 * copied as f64 / seconds, devices, time_sliced })
+    }
+}
+
+fn uses_mps(gpu: &Device) -> bool {
+    let enabled = device::get(gpu.ordinal() as i32).and_then(|handle| {
+        // SAFETY: the handle has just come from the driver.
+        unsafe { device::get_attribute(handle, CU_DEVICE_ATTRIBUTE_MPS_ENABLED) }
+    });
+    matches!(enabled, Ok(1))
+}
+
+fn rounded(value: f64) -> f64 {
+    (value * 1e3).round() / 1e3
+}

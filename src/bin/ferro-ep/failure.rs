@@ -1,0 +1,80 @@
+//! Why the program stops.
+
+use std::fmt::Display;
+use std::process::ExitCode;
+
+use serde::{Deserialize, Serialize};
+
+use crate::oracle::verify::Fault;
+use crate::report;
+
+pub type Result<T> = std::result::Result<T, Failure>;
+
+/// In the order in which they best explain a failure that several ranks report.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Cause {
+    Usage,
+    Error,
+    /// Often only the effect of another rank's error.
+    Timeout,
+}
+
+/// Which ranks have heard of a failure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reach {
+    ThisRank,
+    AllRanks,
+    /// Some ranks no longer answer. `speaker` is the first that does.
+    Survivors {
+        speaker: usize,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Failure {
+    pub message: String,
+    pub cause: Cause,
+    pub reach: Reach,
+}
+
+impl Failure {
+    pub fn new(message: impl Display) -> Self {
+        Self { message: message.to_string(), cause: Cause::Error, reach: Reach::ThisRank }
+    }
+
+    pub fn usage(message: impl Display) -> Self {
+        Self { cause: Cause::Usage, ..Self::new(message) }
+    }
+
+    /// Says what was being done, unless a peer has said so already.
+    pub fn during(self, activity: impl Display) -> Self {
+        match self.reach {
+            Reach::ThisRank => Self { message: format!("{activity}: {}", self.message), ..self },
+            _ => self,
+        }
+    }
+
+    pub fn print(&self) {
+        report::to_stderr(format_args!("error: {}", self.message));
+    }
+
+    pub fn exit_code(&self) -> ExitCode {
+        ExitCode::from(if self.cause == Cause::Usage { 2 } else { 1 })
+    }
+}
+
+impl From<ferro_ep::Error> for Failure {
+    fn from(error: ferro_ep::Error) -> Self {
+        let timed_out = matches!(error, ferro_ep::Error::Timeout { .. });
+        Self { cause: if timed_out { Cause::Timeout } else { Cause::Error }, ..Self::new(error) }
+    }
+}
+
+impl From<Fault> for Failure {
+    fn from(fault: Fault) -> Self {
+        match fault {
+            Fault::Library(error) => error.into(),
+            Fault::Wrong(message) => Self::new(message),
+        }
+    }
+}

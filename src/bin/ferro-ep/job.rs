@@ -1,0 +1,152 @@
+//! Turns flags and a routing file into the configurations to run.
+
+use std::sync::Arc;
+
+use ferro_ep::{Backend, Config, ConfigBuilder};
+
+use crate::args::{JobArgs, MAX_EXPERTS, MAX_RANKS, Op, Payload, RowMemory, RowOrder};
+use crate::failure::{Failure, Result};
+use crate::npy::Recording;
+use crate::oracle::noise::Seed;
+use crate::oracle::placement::{Layout, Placement};
+
+/// The lists that a command runs when their flags are absent.
+pub struct Defaults {
+    pub layouts: &'static [RowOrder],
+    pub memories: &'static [RowMemory],
+}
+
+/// One operation on one routing. Its result depends on nothing else.
+#[derive(Clone)]
+pub struct Case {
+    pub op: Op,
+    pub layout: RowOrder,
+    pub payload: Payload,
+    /// The most that any rank has.
+    pub tokens: usize,
+    pub placement: Arc<Placement>,
+}
+
+/// Everything that `check` or `bench` runs: each case, in each memory, at each SM budget.
+pub struct Job {
+    pub ranks: usize,
+    pub hidden: usize,
+    pub experts: usize,
+    pub topk: usize,
+    pub seed: Seed,
+    pub cases: Vec<Case>,
+    pub memories: Vec<RowMemory>,
+    /// `None` leaves the budget to the library.
+    pub budgets: Vec<Option<usize>>,
+    pub config: ConfigBuilder,
+    pub backend: Backend,
+    pub json: bool,
+}
+
+impl Job {
+    /// `ranks` comes from the launcher or from `--ranks`.
+    pub fn new(
+        args: &JobArgs,
+        defaults: Defaults,
+        backend: Backend,
+        ranks: Option<usize>,
+    ) -> Result<Self> {
+        let on_gpu = backend == Backend::Cuda;
+        let file = args.routing.as_deref().map(Recording::read).transpose()?;
+        let file_ranks = file.as_ref().and_then(|file| file.ranks);
+        let ranks = ranks.or(file_ranks).unwrap_or(if on_gpu { 8 } else { 2 });
+        if ranks > MAX_RANKS {
+            return Err(Failure::usage(format_args!("{ranks} ranks; use at most {MAX_RANKS}")));
+        }
+        let (experts, topk, all_tokens) = match &file {
+            Some(file) => shape_of_file(args, file, ranks)?,
+            None => {
+                let experts = args.experts.unwrap_or(256);
+                (experts, args.topk.unwrap_or(experts.min(8)), if on_gpu { 4096 } else { 1024 })
+            }
+        };
+        let token_counts = or_default(&args.tokens, &[all_tokens]);
+        let most_tokens = token_counts.iter().copied().max().unwrap_or(0);
+        let config = Config::builder(most_tokens, args.hidden, topk).plain_loads(args.plain_loads);
+        let config = args.group.configure(config, backend);
+        config.clone().build().map_err(Failure::usage)?;
+        let steps = steps(args)?;
+
+        let seed = Seed(args.seed);
+        let mut cases = Vec::new();
+        for tokens in token_counts {
+            let mut ids = match &file {
+                Some(file) => file.deal(ranks),
+                None => seed.named("ids").uniform_ids(&vec![tokens; ranks], experts, topk),
+            };
+            ids.iter_mut().for_each(|ids| ids.truncate(tokens * topk));
+            let routes = seed.named("weights").routes(ids, experts, topk);
+            for layout in or_default(&args.layout, defaults.layouts) {
+                let order = match layout {
+                    RowOrder::Compact => Layout::Compact,
+                    RowOrder::Expert => Layout::ExpertMajor { alignment: 1, capacity: None },
+                };
+                let placement = Placement::new(routes.clone(), order);
+                for &(op, payload) in &steps {
+                    cases.push(Case { op, layout, payload, tokens, placement: placement.clone() });
+                }
+            }
+        }
+        let budgets: Vec<_> = args.sms.iter().filter(|_| on_gpu).copied().map(Some).collect();
+        Ok(Self {
+            ranks,
+            hidden: args.hidden,
+            experts,
+            topk,
+            seed,
+            cases,
+            memories: or_default(&args.memory, defaults.memories),
+            budgets: or_default(&budgets, &[None]),
+            config,
+            backend,
+            json: args.group.json,
+        })
+    }
+}
+
+/// The experts, the top-k and the most tokens of a rank, unless the flags contradict the file.
+fn shape_of_file(args: &JobArgs, file: &Recording, ranks: usize) -> Result<(usize, usize, usize)> {
+    let tokens = if file.ranks.is_some() { file.tokens } else { file.tokens.div_ceil(ranks) };
+    let conflict = if let Some(recorded) = file.ranks.filter(|&recorded| recorded != ranks) {
+        format!(
+            "is for {recorded} ranks but the job has {ranks}; \
+             run {recorded}, or save it as [tokens, topk] to deal it out over any number"
+        )
+    } else if let Some(topk) = args.topk.filter(|&topk| topk != file.topk) {
+        format!("has top-k {} but --topk is {topk}; leave --topk out", file.topk)
+    } else if let Some(wanted) = args.tokens.iter().find(|&&wanted| wanted > tokens) {
+        format!("has {tokens} tokens a rank but --tokens is {wanted}; ask for at most {tokens}")
+    } else {
+        // An id past the limit is left for the library to report, with its token and slot.
+        let valid = file.ids.iter().filter(|id| (0..MAX_EXPERTS as i64).contains(id));
+        let named = valid.max().map_or(1, |&last| last as usize + 1);
+        return Ok((args.experts.unwrap_or(named), file.topk, tokens));
+    };
+    Err(Failure::usage(format_args!("the routing file {conflict}")))
+}
+
+/// The pairs of operation and payload that exist.
+fn steps(args: &JobArgs) -> Result<Vec<(Op, Payload)>> {
+    if args.dtype.iter().any(|payload| payload.is_fp8()) && !args.hidden.is_multiple_of(16) {
+        return Err(Failure::usage(format_args!(
+            "hidden is {}, but FP8 rows must fill 16-byte vectors; use a multiple of 16",
+            args.hidden
+        )));
+    }
+    let pairs = args.op.iter().flat_map(|&op| args.dtype.iter().map(move |&payload| (op, payload)));
+    let steps: Vec<_> =
+        pairs.filter(|(op, dtype)| *op == Op::Dispatch || !dtype.is_fp8()).collect();
+    if steps.is_empty() {
+        return Err(Failure::usage("combine does not sum FP8; use --dtype bf16, fp16 or fp32"));
+    }
+    Ok(steps)
+}
+
+fn or_default<T: Clone>(given: &[T], default: &[T]) -> Vec<T> {
+    if given.is_empty() { default } else { given }.to_vec()
+}

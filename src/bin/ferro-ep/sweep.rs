@@ -1,0 +1,147 @@
+//! Walks through a job's configurations, checking each. `check` and `bench` differ in what
+//! they do next.
+
+use std::fs;
+
+use ferro_ep::memory::Location;
+use ferro_ep::{Backend, Buffer};
+use serde_json::json;
+
+use crate::args::{RowMemory, spelling};
+use crate::failure::{Failure, Result};
+use crate::job::{Case, Job};
+use crate::report::{Column, Record, Report};
+use crate::team::Team;
+use crate::trial::Trial;
+use crate::workload::Workload;
+
+/// The heap rounds up the rows and the scales by less than this together.
+const HEAP_SLACK: usize = 1024;
+
+/// Calls `measure` on each configuration that passed, and prints a record with what it returns.
+pub fn run(
+    team: &Team,
+    job: &Job,
+    columns: &[Column],
+    mut measure: impl FnMut(&mut Buffer, &mut Trial, &Report) -> Result<Record>,
+) -> Result<()> {
+    let workload = |case| Workload::new(job, case, team.rank());
+    let mut workloads: Vec<_> = job.cases.iter().map(workload).collect();
+    let shared = workloads.iter().filter(|_| job.memories.contains(&RowMemory::Shared));
+    let own_heap = shared.map(|work| work.expert_side().bytes() + HEAP_SLACK).max().unwrap_or(0);
+    let heap_bytes = team.gather(own_heap)?.into_iter().max().unwrap_or(0);
+    check_host_memory(team, job, &workloads)?;
+
+    let configurations = job.budgets.len() * workloads.len() * job.memories.len();
+    let report = Report::new(team, job.json, columns, configurations);
+    for (pass, &sms) in job.budgets.iter().enumerate() {
+        report.working_on("setting up");
+        let config = job.config.clone().sms(sms).heap_bytes(heap_bytes).build()?;
+        team.barrier()?;
+        let mut buffer = Buffer::new(team.group, &config)?;
+        if pass == 0 {
+            report.begin(&title(team, job, &buffer))?;
+        }
+        for workload in &mut workloads {
+            for (visit, &memory) in job.memories.iter().enumerate() {
+                let label = label(&workload.case, memory, buffer.sms());
+                report.working_on(&label);
+                if (pass, visit) == (0, 0) {
+                    workload.store_expected()?;
+                }
+                let mut run = || {
+                    let mut trial = Trial::new(&mut buffer, workload, memory.into())?;
+                    let remote_bytes = trial.check(team, &mut buffer)?;
+                    let mut record = describe(job, &buffer, workload, memory, remote_bytes);
+                    record.extend(measure(&mut buffer, &mut trial, &report)?);
+                    Ok(record)
+                };
+                report.add(&run().map_err(|failure: Failure| failure.during(label))?)?;
+            }
+        }
+        team.barrier()?;
+        buffer.close(team.group)?;
+    }
+    report.end(&match configurations {
+        1 => "Every row matches the oracle.".to_owned(),
+        _ => format!("Every row of all {configurations} configurations matches the oracle."),
+    })
+}
+
+/// Linux grants memory that it does not have, and kills the process that then touches it.
+fn check_host_memory(team: &Team, job: &Job, workloads: &[Workload]) -> Result<()> {
+    let tensors = workloads.iter().map(Workload::least_bytes).max().unwrap_or(0);
+    let own = if job.backend == Backend::Host { tensors } else { 0 };
+    // The host backend's ranks are all on one host.
+    let needed: usize = team.gather(own)?.iter().sum();
+    let meminfo = fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let available = meminfo.lines().find_map(|line| {
+        line.strip_prefix("MemAvailable:")?.trim_end_matches("kB").trim().parse::<usize>().ok()
+    });
+    match available {
+        Some(kib) if needed >> 10 > kib => Err(Failure::new(format_args!(
+            "the tensors need {} MiB, more memory than this host has free; \
+             lower --tokens, --hidden or the rank count",
+            needed >> 20
+        ))),
+        _ => Ok(()),
+    }
+}
+
+fn device_name(buffer: &Buffer) -> &str {
+    match buffer.location() {
+        Location::Cuda(device) => device.name(),
+        _ => "cpu",
+    }
+}
+
+fn title(team: &Team, job: &Job, buffer: &Buffer) -> String {
+    format!(
+        "{} backend on {}, {} handles, {} ranks as {}; hidden {}, top-{} of {} experts",
+        buffer.backend(),
+        device_name(buffer),
+        buffer.handle_kind(),
+        job.ranks,
+        if team.world.is_some() { "processes" } else { "threads" },
+        job.hidden,
+        job.topk,
+        job.experts,
+    )
+}
+
+fn label(case: &Case, memory: RowMemory, sms: Option<usize>) -> String {
+    let (op, layout, dtype) = (spelling(case.op), spelling(case.layout), spelling(case.payload));
+    let sms = sms.map(|sms| format!(", {sms} SMs")).unwrap_or_default();
+    format!("{op} ({layout}, {dtype}, {}, {} tokens{sms})", spelling(memory), case.tokens)
+}
+
+fn describe(
+    job: &Job,
+    buffer: &Buffer,
+    workload: &Workload,
+    memory: RowMemory,
+    remote_bytes: u64,
+) -> Record {
+    let (case, minimum) = (&workload.case, workload.min_remote_bytes());
+    let of_minimum = (minimum > 0).then(|| remote_bytes as f64 / minimum as f64);
+    vec![
+        ("op", json!(spelling(case.op))),
+        ("layout", json!(spelling(case.layout))),
+        ("dtype", json!(spelling(case.payload))),
+        ("memory", json!(spelling(memory))),
+        ("sms", json!(buffer.sms())),
+        ("tokens", json!(case.tokens)),
+        ("hidden", json!(job.hidden)),
+        ("experts", json!(job.experts)),
+        ("topk", json!(job.topk)),
+        ("ranks", json!(job.ranks)),
+        ("backend", json!(buffer.backend().to_string())),
+        ("handle", json!(buffer.handle_kind().to_string())),
+        ("device", json!(device_name(buffer))),
+        ("rows", json!(case.placement.row_counts().iter().sum::<usize>())),
+        ("remote_bytes", json!(remote_bytes)),
+        ("min_remote_bytes", json!(minimum)),
+        ("remote_of_min", json!(of_minimum)),
+        ("check", json!("ok")),
+    ]
+}

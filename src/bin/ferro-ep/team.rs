@@ -1,0 +1,85 @@
+//! The program's own collectives.
+//!
+//! Every exchange can carry a failure in place of a value. A rank may therefore leave with `?`
+//! wherever its peers' next collective is one of these: [`Team::conclude`] meets them there.
+//! Put a [`barrier`](Team::barrier) between a local step that can fail and a collective of the
+//! library.
+
+use ferro_ep::group::Bootstrap;
+use mpi::topology::SimpleCommunicator;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::failure::{Failure, Reach, Result};
+
+/// One rank's view of the job.
+pub struct Team<'a> {
+    pub group: &'a dyn Bootstrap,
+    /// Present when the ranks are MPI processes.
+    pub world: Option<&'a SimpleCommunicator>,
+}
+
+impl Team<'_> {
+    pub fn rank(&self) -> usize {
+        self.group.rank()
+    }
+
+    pub fn size(&self) -> usize {
+        self.group.size()
+    }
+
+    /// Whether this is the rank that prints.
+    pub fn leads(&self) -> bool {
+        self.rank() == 0
+    }
+
+    /// Every rank's value, in rank order.
+    pub fn gather<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {
+        self.exchange(Ok(value))
+    }
+
+    pub fn barrier(&self) -> Result<()> {
+        self.gather(()).map(drop)
+    }
+
+    /// Turns this rank's outcome into the job's.
+    pub fn conclude(&self, outcome: Result<()>) -> Result<()> {
+        match outcome {
+            Err(failure) if failure.reach != Reach::ThisRank => Err(failure),
+            outcome => self.exchange(outcome).map(drop),
+        }
+    }
+
+    fn exchange<T: Serialize + DeserializeOwned>(&self, mine: Result<T>) -> Result<Vec<T>> {
+        let message = postcard::to_stdvec(&mine).map_err(Failure::new)?;
+        let messages = self.group.all_gather(&message).map_err(|error| {
+            let speaker = match &error {
+                ferro_ep::Error::Absent { missing, .. } => {
+                    (0..self.size()).find(|rank| !missing.contains(rank))
+                }
+                _ => None,
+            };
+            let reach = Reach::Survivors { speaker: speaker.unwrap_or(self.rank()) };
+            Failure { reach, ..mine.err().unwrap_or_else(|| error.into()) }
+        })?;
+
+        let (mut values, mut failures) = (Vec::new(), Vec::new());
+        for (rank, message) in messages.iter().enumerate() {
+            let out_of_step =
+                |_| Failure::usage("it runs another command; give all ranks the same");
+            match postcard::from_bytes::<Result<T>>(message).map_err(out_of_step).flatten() {
+                Ok(value) => values.push(value),
+                Err(failure) => failures.push((rank, failure)),
+            }
+        }
+        let Some((rank, first)) = failures.iter().min_by_key(|(_, failure)| failure.cause) else {
+            return Ok(values);
+        };
+        let alike = failures.iter().filter(|(_, other)| other.message == first.message).count();
+        let mut failure = first.clone();
+        if alike < self.size() {
+            failure = failure.during(format_args!("rank {rank}"));
+        }
+        Err(Failure { reach: Reach::AllRanks, ..failure })
+    }
+}

@@ -1,0 +1,38 @@
+//! Times collective calls.
+
+use std::time::Instant;
+
+use crate::failure::Result;
+use crate::team::Team;
+
+const ROUNDS: usize = 5;
+/// Long enough that the launch of the first call and the wake-up after the last do not show.
+const ROUND_SECONDS: f64 = 0.025;
+const AUTOMATIC_REPEATS: (usize, usize) = (3, 2000);
+
+/// Seconds a call: the slowest rank's time, in the median of five rounds.
+///
+/// `run` makes a number of calls back to back and waits for them.
+pub fn seconds_per_call(
+    team: &Team,
+    repeats: Option<usize>,
+    mut run: impl FnMut(usize) -> Result<()>,
+) -> Result<f64> {
+    let mut round = |calls: usize| -> Result<f64> {
+        team.barrier()?;
+        // Ranks leave a barrier further apart than they leave a call.
+        run(1)?;
+        let start = Instant::now();
+        run(calls)?;
+        let seconds = team.gather(start.elapsed().as_secs_f64() / calls as f64)?;
+        Ok(seconds.into_iter().fold(0.0, f64::max))
+    };
+    let (least, most) = AUTOMATIC_REPEATS;
+    let calls = match repeats {
+        Some(calls) => calls,
+        None => ((ROUND_SECONDS / round(least)?) as usize).clamp(least, most),
+    };
+    let mut rounds = (0..ROUNDS).map(|_| round(calls)).collect::<Result<Vec<_>>>()?;
+    rounds.sort_by(f64::total_cmp);
+    Ok(rounds[ROUNDS / 2])
+}

@@ -1,0 +1,91 @@
+//! A workload in a buffer's memory, ready to run.
+
+use ferro_ep::{Buffer, Input, Memory, Output, Plan, Routing, Sum, Tensor};
+
+use crate::args::{Op, Payload, RowOrder};
+use crate::failure::Result;
+use crate::oracle::table::Table;
+use crate::oracle::verify;
+use crate::team::Team;
+use crate::workload::{FUSED_SCALES, Scaled, Workload};
+
+pub struct Trial<'a> {
+    pub workload: &'a Workload,
+    plan: Plan,
+    ids: Tensor,
+    weights: Tensor,
+    input: Scaled<Tensor>,
+    output: Scaled<Tensor>,
+}
+
+impl<'a> Trial<'a> {
+    /// Uploads the inputs and poisons the outputs. `memory` holds the experts' side. Local.
+    pub fn new(buffer: &mut Buffer, workload: &'a Workload, memory: Memory) -> Result<Self> {
+        let (rank, placement) = (buffer.rank(), &workload.case.placement);
+        let (input_memory, output_memory) = match workload.case.op {
+            Op::Dispatch => (Memory::Ordinary, memory),
+            Op::Combine => (memory, Memory::Ordinary),
+        };
+        let routes = &placement.routes;
+        let ids = Table::from_values(routes.ids[rank].clone(), routes.topk);
+        let weights = Table::from_values(routes.weights[rank].clone(), routes.topk);
+        Ok(Self {
+            workload,
+            plan: buffer.plan(placement.spec(rank))?,
+            ids: verify::upload(buffer, &ids, Memory::Ordinary)?,
+            weights: verify::upload(buffer, &weights, Memory::Ordinary)?,
+            input: workload.input.try_map(|table| verify::upload(buffer, table, input_memory))?,
+            output: workload.expected.try_map(|table| {
+                verify::poisoned(buffer, table.dtype, table.shape(), output_memory)
+            })?,
+        })
+    }
+
+    /// Runs the operation once and judges all that it wrote. Returns the bytes that crossed
+    /// between ranks, over the whole job.
+    pub fn check(&mut self, team: &Team, buffer: &mut Buffer) -> Result<u64> {
+        if self.workload.case.op == Op::Combine {
+            team.barrier()?;
+            let routing = Routing::new(self.ids.view()).weights(self.weights.view());
+            buffer.route(&mut self.plan, routing)?;
+            buffer.synchronize()?;
+            team.barrier()?;
+        }
+        let before = buffer.remote_bytes()?;
+        team.barrier()?;
+        self.enqueue(buffer)?;
+        buffer.synchronize()?;
+        team.barrier()?;
+
+        let expected = &self.workload.expected;
+        verify::plan(buffer, &self.plan, &self.workload.case.placement)?;
+        verify::tensor(buffer, "the output", self.output.data.view(), &expected.data)?;
+        if let Some((scales, expected)) = self.output.scales.as_ref().zip(expected.scales.as_ref())
+        {
+            verify::tensor(buffer, "the scale output", scales.view(), expected)?;
+        }
+        Ok(team.gather(buffer.remote_bytes()? - before)?.iter().sum())
+    }
+
+    /// The call that `bench` times.
+    pub fn enqueue(&mut self, buffer: &mut Buffer) -> ferro_ep::Result<()> {
+        let case = &self.workload.case;
+        let (rows, target) = (self.input.data.view(), self.output.data.view_mut());
+        if case.op == Op::Combine {
+            let sum = Sum::new(rows);
+            let sum = if case.layout == RowOrder::Expert { sum.weighted() } else { sum };
+            return buffer.combine(&self.plan, sum, target);
+        }
+        let input = match &self.input.scales {
+            Some(scales) => Input::scaled(rows, scales.view()),
+            None if case.payload == Payload::Fp8Fused => Input::quantized(rows, FUSED_SCALES),
+            None => rows.into(),
+        };
+        let output = match &mut self.output.scales {
+            Some(scales) => Output::scaled(target, scales.view_mut()),
+            None => target.into(),
+        };
+        let routing = Routing::new(self.ids.view()).weights(self.weights.view());
+        buffer.dispatch(&mut self.plan, routing, input, output)
+    }
+}

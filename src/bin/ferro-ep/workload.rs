@@ -1,0 +1,104 @@
+//! One rank's inputs for a case, and the outputs that the oracle expects.
+
+use ferro_ep::{DType, ScaleFormat};
+
+use crate::args::{Op, Payload, RowOrder};
+use crate::failure::{Failure, Result};
+use crate::job::{Case, Job};
+use crate::oracle::table::Table;
+use crate::oracle::{fp8, sum};
+
+pub const FUSED_SCALES: ScaleFormat = ScaleFormat::F32;
+
+/// Rows, and their scales if they have any.
+pub struct Scaled<T> {
+    pub data: T,
+    pub scales: Option<T>,
+}
+
+impl<T> Scaled<T> {
+    pub fn try_map<U, E>(
+        &self,
+        mut convert: impl FnMut(&T) -> std::result::Result<U, E>,
+    ) -> std::result::Result<Scaled<U>, E> {
+        let data = convert(&self.data)?;
+        Ok(Scaled { data, scales: self.scales.as_ref().map(convert).transpose()? })
+    }
+}
+
+impl Scaled<Table> {
+    pub fn row_bytes(&self) -> usize {
+        self.data.row_bytes() + self.scales.as_ref().map_or(0, Table::row_bytes)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.data.rows * self.row_bytes()
+    }
+}
+
+pub struct Workload {
+    pub case: Case,
+    pub input: Scaled<Table>,
+    pub expected: Scaled<Table>,
+}
+
+impl Workload {
+    pub fn new(job: &Job, case: &Case, rank: usize) -> Self {
+        let (placement, tokens) = (&case.placement, case.placement.routes.tokens());
+        let dtype = match case.payload {
+            Payload::Bf16 | Payload::Fp8Fused => DType::Bf16,
+            Payload::Fp16 => DType::F16,
+            Payload::Fp32 => DType::F32,
+            Payload::Fp8 => DType::U8,
+        };
+        if case.op == Op::Combine {
+            let rows = job.seed.named("rows").tables(dtype, &placement.row_counts(), job.hidden);
+            let weighted = case.layout == RowOrder::Expert;
+            let weights = weighted.then(|| placement.routes.weights[rank].clone());
+            let input = Scaled { data: rows[rank].clone(), scales: None };
+            let recipe = sum::Recipe { weights, ..Default::default() };
+            let expected =
+                Scaled { data: sum::combined(placement, rank, rows, recipe), scales: None };
+            return Self { case: case.clone(), input, expected };
+        }
+
+        let mut data = job.seed.named("tokens").tables(dtype, &tokens, job.hidden);
+        let mut scales = (case.payload == Payload::Fp8).then(|| {
+            job.seed.named("scales").tables(DType::F32, &tokens, job.hidden.div_ceil(fp8::BLOCK))
+        });
+        let own = |tables: &Vec<Table>| tables[rank].clone();
+        let input = Scaled { data: own(&data), scales: scales.as_ref().map(own) };
+        if case.payload == Payload::Fp8Fused {
+            let sent = data.iter().map(|table| fp8::quantized(table, FUSED_SCALES)).unzip();
+            (data, scales) = (sent.0, Some(sent.1));
+        }
+        let received = |sent| placement.dispatched(rank, sent);
+        let expected = Scaled { data: received(data), scales: scales.map(received) };
+        Self { case: case.clone(), input, expected }
+    }
+
+    /// Keeps an expected output that costs more to compute again than to read.
+    pub fn store_expected(&mut self) -> Result<()> {
+        if self.case.op == Op::Combine || self.case.payload == Payload::Fp8Fused {
+            self.expected = self.expected.try_map(Table::stored).map_err(|_| {
+                Failure::new("the oracle ran out of memory; lower --tokens or --hidden")
+            })?;
+        }
+        Ok(())
+    }
+
+    /// The tensors on the experts' side, which are also what travels.
+    pub fn expert_side(&self) -> &Scaled<Table> {
+        if self.case.op == Op::Dispatch { &self.expected } else { &self.input }
+    }
+
+    /// This rank's traffic if it read each input once and wrote each output once.
+    pub fn least_bytes(&self) -> usize {
+        self.input.bytes() + self.expected.bytes()
+    }
+
+    /// The fewest bytes that can cross between ranks, over the whole job.
+    pub fn min_remote_bytes(&self) -> usize {
+        self.case.placement.remote_rows() * self.expert_side().row_bytes()
+    }
+}
