@@ -1,0 +1,105 @@
+//! Without a launcher.
+
+use std::collections::HashSet;
+
+use crate::{Ran, SMALL, number, program};
+
+#[test]
+fn check_covers_both_layouts_and_memories_by_default() {
+    let ran = Ran::of(&mut program(&format!("check {SMALL}")));
+    assert_eq!((ran.code, ran.stderr.as_str()), (Some(0), ""), "{ran:?}");
+    assert!(ran.stdout.contains("2 ranks as threads"), "{ran:?}");
+    assert_eq!(ran.stdout.lines().filter(|line| line.ends_with(" ok")).count(), 8, "{ran:?}");
+}
+
+#[test]
+fn lists_give_one_record_for_each_combination() {
+    let args = "check --json --backend host --ranks 3 --hidden 144 --tokens 0,1,20 \
+                --dtype bf16,fp16,fp32,fp8,fp8-fused --layout compact,expert --memory shared,ordinary";
+    let records = Ran::of(&mut program(args)).records();
+    let key = |record: &serde_json::Value| {
+        ["op", "dtype", "layout", "memory", "tokens"].map(|field| record[field].to_string())
+    };
+    // Five payloads are dispatched, and three combined.
+    assert_eq!(records.len(), (5 + 3) * 2 * 2 * 3);
+    assert_eq!(records.iter().map(key).collect::<HashSet<_>>().len(), records.len());
+    assert!(records.iter().all(|record| record["remote_bytes"] == record["min_remote_bytes"]));
+}
+
+#[test]
+fn bench_reports_times_floors_and_bytes() {
+    // With two experts and top-2, each token crosses to the one other rank.
+    let args = format!("bench --json {SMALL} --experts 2 --topk 2 --repeats 2");
+    let records = Ran::of(&mut program(&args)).records();
+    let ops: Vec<_> = records.iter().map(|record| record["op"].as_str().unwrap()).collect();
+    assert_eq!(ops, ["dispatch", "combine"]);
+    for record in &records {
+        assert_eq!((&record["backend"], &record["handle"]), (&"host".into(), &"fd".into()));
+        assert_eq!(record["remote_bytes"], 2 * 33 * 288);
+        assert_eq!(record["min_remote_bytes"], 2 * 33 * 288);
+        let floor_us = f64::from(2 * (33 + 66) * 288) / number(record, "copy_gbps") / 1e3;
+        assert!((number(record, "floor_us") / floor_us - 1.0).abs() < 0.02, "{record}");
+        let of_floor = number(record, "floor_us") / number(record, "us");
+        assert!((number(record, "of_floor") - of_floor).abs() < 0.002, "{record}");
+    }
+}
+
+#[test]
+fn the_seed_decides_the_routing() {
+    let rows = |seed| {
+        let args = format!("check --json {SMALL} --ranks 8 --layout compact --seed {seed}");
+        Ran::of(&mut program(&args)).records()[0]["rows"].clone()
+    };
+    assert_eq!(rows(1), rows(1));
+    assert_ne!(rows(1), rows(2));
+}
+
+#[test]
+fn wrong_usage_exits_with_2_and_names_the_limit() {
+    for (args, words) in [
+        ("check --frobnicate", &["--frobnicate"][..]),
+        ("check --layout diagonal", &["compact", "expert"]),
+        ("check --ranks 0", &["1..=256"]),
+        ("check --experts 2049", &["2048"]),
+        ("check --hidden 100", &["100", "multiple of 8"]),
+        ("check --hidden 0", &["hidden is 0"]),
+        ("check --topk 0", &["top-k is 0", "1 to 32"]),
+        ("check --topk 33", &["33", "1 to 32"]),
+        ("check --tokens 18446744073709551615", &["tokens a rank"]),
+        ("check --dtype fp8 --hidden 24", &["24", "multiple of 16"]),
+        ("check --dtype fp8 --op combine", &["FP8", "bf16"]),
+        ("check --topology ring", &["vnode:N"]),
+        ("bench --sms 0", &["--sms"]),
+        ("bench --repeats 0", &["--repeats"]),
+        ("bench --timeout-ms 0", &["--timeout-ms"]),
+    ] {
+        Ran::of(&mut program(args)).assert_fails(2, words);
+    }
+    assert_eq!(Ran::of(&mut program("")).code, Some(2));
+}
+
+#[test]
+fn what_the_machine_cannot_do_exits_with_1() {
+    let mut without_gpu = program("check --backend cuda");
+    Ran::of(without_gpu.env("CUDA_VISIBLE_DEVICES", ""))
+        .assert_fails(1, &["GPU", "--backend host"]);
+    Ran::of(&mut program(&format!("check {SMALL} --handle fabric"))).assert_fails(1, &["fabric"]);
+    let terabytes = "check --backend host --ranks 8 --tokens 500000 --topk 1 --hidden 65536 \
+                     --dtype fp32 --layout expert";
+    Ran::of(&mut program(terabytes)).assert_fails(1, &["MiB", "--tokens"]);
+}
+
+#[test]
+fn a_closed_stdout_is_an_error_not_a_panic() {
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let ran = Ran::of(program(&format!("check {SMALL}")).stdout(writer));
+    ran.assert_fails(1, &["cannot write"]);
+}
+
+/// With this setting, Open MPI aborts any process that initialises it.
+#[test]
+fn mpi_is_left_alone() {
+    let mut command = program(&format!("check --json {SMALL}"));
+    assert_eq!(Ran::of(command.env("OMPI_MCA_pml", "absent")).records().len(), 8);
+}

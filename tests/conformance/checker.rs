@@ -1,0 +1,130 @@
+//! The oracle against results worked out on paper, and the checks against results known to be bad.
+
+use ferro_ep::{DType, Memory, ScaleFormat, View, ViewMut, bf16};
+
+use crate::harness::{EXPERT_MAJOR, Guarded, Prepared, Rig, Station, Step};
+use crate::oracle::noise::Seed;
+use crate::oracle::placement::{Layout, Placement, Routes};
+use crate::oracle::sum::{self, Recipe};
+use crate::oracle::table::Table;
+use crate::oracle::{fp8, verify};
+
+/// Rank 0 has experts 0 and 1, and rank 1 has expert 2.
+fn two_ranks() -> Routes {
+    let ids = vec![vec![2, 0, 1, 0], vec![-1, 1]];
+    Routes { experts: 3, topk: 2, ids, weights: vec![vec![0.5, 2.0, 1.0, 1.0], vec![9.0, 3.0]] }
+}
+
+fn column(values: &[f32]) -> Table {
+    Table::from_values(values.iter().copied().map(bf16::from_f32).collect(), 1)
+}
+
+fn values(table: &Table) -> Vec<f32> {
+    (0..table.rows).flat_map(|row| table.floats(row)).collect()
+}
+
+#[test]
+fn the_oracle_orders_rows() {
+    let tokens = vec![column(&[10.0, 11.0]), column(&[20.0])];
+    let compact = Placement::new(two_ranks(), Layout::Compact);
+    assert_eq!(values(&compact.dispatched(0, tokens.clone())), [10.0, 11.0, 20.0]);
+    assert_eq!(compact.received_slots(0, 0), [(-1, 0.0), (0, 2.0)]);
+    assert_eq!(compact.remote_rows(), 2);
+
+    let aligned = Placement::new(two_ranks(), Layout::ExpertMajor { alignment: 3, capacity: None });
+    assert_eq!(values(&aligned.dispatched(0, tokens.clone())), [10.0, 11.0, 0.0, 11.0, 20.0, 0.0]);
+    assert_eq!(values(&aligned.dispatched(1, tokens)), [10.0, 0.0, 0.0]);
+    assert_eq!(aligned.inboxes[0].expert_offsets, [3, 6]);
+}
+
+#[test]
+fn the_oracle_rounds_a_ranks_own_sum_unless_it_travels_unsummed() {
+    let placement = Placement::new(two_ranks(), EXPERT_MAJOR);
+    let rows = vec![column(&[3.0, 256.0, 1.0, 5.0]), column(&[8.0])];
+    let combined = |unsummed| {
+        let weights = Some(placement.routes.weights[0].clone());
+        let recipe = Recipe { weights, unsummed, biases: vec![column(&[0.0, 1.0])] };
+        values(&sum::combined(&placement, 0, rows.clone(), recipe))
+    };
+    // 257 lies between two bf16 values, and rounds down each time.
+    assert_eq!(combined(false), [10.0, 256.0]);
+    assert_eq!(combined(true), [10.0, 258.0]);
+}
+
+#[test]
+fn the_oracle_quantises() {
+    let input = Table::from_values(vec![896.0, -2.0, f32::NAN, 0.0, 900.0, 4.0, -0.0, 1.0_f32], 4);
+    let (data, scales) = fp8::quantized(&input, ScaleFormat::PowerOfTwo);
+    assert_eq!(values(&scales), [2.0, 4.0]);
+    assert_eq!([data.row(0), data.row(1)], [[0x7e, 0xb8, 0x7f, 0x00], [0x76, 0x38, 0x80, 0x28]]);
+    assert_eq!(fp8::quantized(&input, ScaleFormat::Ue8m0).1.row(1), [129, 0, 0, 0]);
+}
+
+/// Flips `bits` in the byte that lies `offset` after the start of `view`.
+fn corrupt(station: &mut Station, view: View, offset: u64, bits: u8) {
+    let (address, backend) = (view.address() + offset, station.buffer.backend());
+    // SAFETY: the callers name a byte of a live tensor or of its guard, which nothing else uses.
+    let (byte, target) = unsafe {
+        let byte = View::from_raw(address, DType::U8, [1, 1], [1, 1], backend);
+        (byte, ViewMut::from_view(byte))
+    };
+    let flipped = [station.buffer.read::<u8>(byte).unwrap()[0] ^ bits];
+    station.buffer.copy(View::from_slice(&flipped, 1).unwrap(), target).unwrap();
+}
+
+#[test]
+fn one_wrong_bit_is_found_in_any_piece_of_a_large_tensor() {
+    Rig::HOST.on_threads(1, |rank| {
+        rank.with_default(|station| {
+            let table = Seed(1).table(DType::Bf16, [5000, 1024]).stored().unwrap();
+            let tensor = verify::upload(&mut station.buffer, &table, Memory::Ordinary).unwrap();
+            verify::tensor(&mut station.buffer, "it", tensor.view(), &table).unwrap();
+            for (row, channel) in [(4999, 1023), (17, 5)] {
+                corrupt(station, tensor.view(), 2 * (1024 * row + channel), 1);
+                let fault = verify::tensor(&mut station.buffer, "it", tensor.view(), &table);
+                let place = format!("row {row}, channel {channel}:");
+                assert!(fault.unwrap_err().to_string().contains(&place));
+            }
+        });
+    });
+}
+
+/// Runs a step, damages one of its tensors, and returns what the checks then say.
+fn complaint(station: &mut Station, tensor: fn(&Prepared) -> &Guarded, offset: u64) -> String {
+    let mut prepared = Prepared::new(station, &Step { layout: EXPERT_MAJOR, ..Step::default() });
+    prepared.run(station);
+    corrupt(station, tensor(&prepared).view(), offset, 0x10);
+    let checks = std::panic::AssertUnwindSafe(|| prepared.check_all(station));
+    *std::panic::catch_unwind(checks).unwrap_err().downcast().unwrap()
+}
+
+#[test]
+fn the_harness_finds_wrong_rows_changed_inputs_and_stray_writes() {
+    Rig::HOST.on_threads(1, |rank| {
+        rank.with_default(|station| {
+            let row = 2 * Step::default().hidden as u64;
+            let mut assert_found = |tensor, offset, words| {
+                let message = complaint(station, tensor, offset);
+                assert!(message.contains(words), "{message}");
+            };
+            assert_found(|step| &step.received, 3 * row + 8, "wrong at row 3, channel 4");
+            assert_found(|step| &step.combined, 37 * row, "wrote outside combine's output");
+            assert_found(|step| &step.tokens, 0, "must not change");
+            assert_found(|step| &step.grad_weights, 4 * 5 + 2, "token 1, slot 1");
+        });
+    });
+}
+
+#[test]
+fn an_output_that_no_call_wrote_is_wrong() {
+    Rig::HOST.on_threads(1, |rank| {
+        rank.with_default(|station| {
+            let prepared = Prepared::new(station, &Step::default());
+            let expected = &prepared.tables.combined;
+            let (buffer, shape) = (&mut station.buffer, expected.shape());
+            let blank = verify::poisoned(buffer, expected.dtype, shape, Memory::Ordinary).unwrap();
+            assert!(verify::tensor(buffer, "it", blank.view(), expected).is_err());
+            assert!(verify::plan(buffer, &prepared.plan, &prepared.placement).is_err());
+        });
+    });
+}

@@ -1,0 +1,97 @@
+//! The caller's streams and cudarc's slices.
+
+use ferro_ep::{DType, PlanSpec, Routing, View, ViewMut};
+
+use super::new_stream;
+use crate::RANKS;
+use crate::harness::{EXPERT_MAJOR, Home, Prepared, Rig, Step, assert_says};
+use crate::oracle::table::Table;
+use crate::oracle::{sum, verify};
+
+/// Nothing waits between the slow fill of the output, the calls, and the reading of the result.
+#[test]
+#[ignore = "needs a GPU"]
+fn cudarc_slices_are_used_in_the_order_of_their_stream() {
+    Rig::GPU.on_threads(RANKS, |rank| {
+        rank.with_default(|station| {
+            let stream = new_stream(station);
+            station.buffer.set_stream(&stream).unwrap();
+            let step = Step { dtype: DType::F32, ..Step::default() };
+            let Prepared { mut plan, placement, tables, .. } = Prepared::new(station, &step);
+            let floats = |table: &Table| -> Vec<f32> {
+                (0..table.rows).flat_map(|row| table.floats(row)).collect()
+            };
+            let ids = stream.clone_htod(&placement.routes.ids[rank.index()]).unwrap();
+            let tokens = stream.clone_htod(&floats(&tables.tokens)).unwrap();
+            let expert_rows =
+                stream.clone_htod(&floats(&tables.expert_rows[rank.index()])).unwrap();
+            let mut received = stream.alloc_zeros::<f32>(step.hidden << 18).unwrap();
+            let mut combined = stream.alloc_zeros::<f32>(tokens.len()).unwrap();
+            stream.synchronize().unwrap();
+
+            let outcome = station.together(|buffer| {
+                stream.memset_zeros(&mut received).unwrap();
+                let routing = Routing::new(View::from_cuda(&ids, step.topk)?);
+                let output = ViewMut::from_cuda(&mut received, step.hidden)?;
+                buffer.dispatch(
+                    &mut plan,
+                    routing,
+                    View::from_cuda(&tokens, step.hidden)?,
+                    output,
+                )?;
+                let output = ViewMut::from_cuda(&mut combined, step.hidden)?;
+                buffer.combine(&plan, View::from_cuda(&expert_rows, step.hidden)?, output)
+            });
+            outcome.unwrap();
+
+            let used = received.slice(..tables.received.rows * step.hidden);
+            let found = stream.clone_dtoh(&used).unwrap();
+            verify::host_rows("rows", bytemuck::cast_slice(&found), 0, &tables.received).unwrap();
+            let expected =
+                sum::combined(&placement, rank.index(), tables.expert_rows, <_>::default());
+            let found = stream.clone_dtoh(&combined).unwrap();
+            verify::host_rows("sums", bytemuck::cast_slice(&found), 0, &expected).unwrap();
+        });
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn host_memory_and_slices_of_another_stream_are_refused() {
+    Rig::GPU.on_threads(1, |rank| {
+        rank.with_default(|station| {
+            let ids = new_stream(station).clone_htod(&[0_i32]).unwrap();
+            let mut plan = station.buffer.plan(PlanSpec::compact(1, 1)).unwrap();
+            let mut route = |ids| station.buffer.route(&mut plan, Routing::new(ids));
+            assert_says(route(View::from_cuda(&ids, 1).unwrap()), &["stream", "set_stream"]);
+            assert_says(route(View::from_slice(&[0_i32], 1).unwrap()), &["host memory", "cuda"]);
+        });
+    });
+}
+
+/// The caller puts no event between the streams, so the buffer must order them.
+#[test]
+#[ignore = "needs a GPU"]
+fn every_call_may_be_on_another_stream() {
+    Rig::GPU.on_threads(2, |rank| {
+        rank.with_default(|station| {
+            let streams = [new_stream(station), new_stream(station)];
+            let (tokens, row_homes) = (vec![512], vec![Home::Ordinary]);
+            let step = Step { layout: EXPERT_MAJOR, tokens, row_homes, ..Step::default() };
+            let mut layers =
+                [1, 2, 3].map(|seed| Prepared::new(station, &Step { seed, ..step.clone() }));
+            let outcome = station.together(|buffer| {
+                let mut turns = streams.iter().cycle();
+                for call in layers[0].calls() {
+                    for (layer, stream) in layers.iter_mut().zip(&mut turns) {
+                        buffer.set_stream(stream)?;
+                        layer.enqueue(buffer, call)?;
+                    }
+                }
+                Ok(())
+            });
+            outcome.unwrap();
+            layers.iter().for_each(|layer| layer.check_all(station));
+        });
+    });
+}

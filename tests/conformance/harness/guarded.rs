@@ -1,0 +1,150 @@
+//! Tensors with poison all round them.
+
+use ferro_ep::{Backend, DType, View, ViewMut};
+
+use super::station::{Home, Station};
+use crate::oracle::table::{POISON, Table};
+use crate::oracle::verify;
+
+/// At least this much poison, and at least a row of it, lies on each side.
+const GUARD_BYTES: usize = 256;
+
+/// How elements lie in memory. Only scales may be other than dense.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Strides {
+    Dense,
+    /// Dense, but aligned to no more than an element.
+    Misaligned,
+    /// With gaps between the columns, as GEMMs align them.
+    ColumnMajor,
+    /// With gaps between the rows, and between a row's elements.
+    Spaced,
+}
+
+pub struct Guarded {
+    start: u64,
+    bytes: usize,
+    /// Where the first element lies after `start`.
+    offset: usize,
+    strides: [usize; 2],
+    backend: Backend,
+    initial: Table,
+}
+
+impl Guarded {
+    /// A tensor of `rows` rows that starts with `contents` and is poison after that.
+    pub fn new(
+        station: &mut Station,
+        home: Home,
+        strides: Strides,
+        rows: usize,
+        contents: &Table,
+    ) -> Self {
+        let (columns, size) = (contents.columns, contents.dtype.size());
+        let guard = contents.row_bytes().next_multiple_of(GUARD_BYTES);
+        let (offset, strides) = match strides {
+            Strides::Dense => (guard, [columns, 1]),
+            Strides::Misaligned => (guard + size, [columns, 1]),
+            Strides::ColumnMajor => (guard, [1, (rows + 1).next_multiple_of(4)]),
+            Strides::Spaced => (guard, [2 * columns + 3, 2]),
+        };
+        let bytes = offset + (rows * strides[0]).max(columns * strides[1]) * size + guard;
+        let tensor = Self {
+            start: station.cut(home, bytes),
+            bytes,
+            offset,
+            strides,
+            backend: station.buffer.backend(),
+            initial: extended(contents, rows),
+        };
+        tensor.reset(station);
+        tensor
+    }
+
+    pub fn input(station: &mut Station, home: Home, contents: &Table) -> Self {
+        Self::new(station, home, Strides::Dense, contents.rows, contents)
+    }
+
+    pub fn output(station: &mut Station, home: Home, dtype: DType, shape: [usize; 2]) -> Self {
+        Self::input(station, home, &Table::poisoned(dtype, shape))
+    }
+
+    pub fn view(&self) -> View<'_> {
+        let (address, table) = (self.start + self.offset as u64, &self.initial);
+        // SAFETY: the elements lie in an arena, which lives until the station has drained.
+        unsafe { View::from_raw(address, table.dtype, table.shape(), self.strides, self.backend) }
+    }
+
+    pub fn view_mut(&mut self) -> ViewMut<'_> {
+        // SAFETY: arenas are writable, and no other live tensor was cut from this range.
+        unsafe { ViewMut::from_view(self.view()) }
+    }
+
+    /// Restores the first contents.
+    pub fn reset(&self, station: &mut Station) {
+        let image = self.image(&self.initial);
+        // SAFETY: as for `view_mut`.
+        let target = unsafe { ViewMut::from_view(self.whole()) };
+        station.buffer.copy(View::from_slice(&image, 1).unwrap(), target).unwrap();
+    }
+
+    /// The elements, row by row. Requires that all else is still poison.
+    pub fn read(&self, station: &mut Station, name: &str) -> Vec<u8> {
+        let mut image = station.buffer.read::<u8>(self.whole()).unwrap();
+        let mut elements = Vec::new();
+        for run in self.runs() {
+            elements.extend_from_slice(&image[run.clone()]);
+            image[run].fill(POISON);
+        }
+        if image != vec![POISON; self.bytes] {
+            let byte = image.iter().position(|&byte| byte != POISON).unwrap() as isize;
+            panic!("a call wrote outside {name}, at byte {}", byte - self.offset as isize);
+        }
+        elements
+    }
+
+    /// Requires `expected` in the first rows, and poison in the others and all round.
+    pub fn check(&self, station: &mut Station, name: &str, expected: &Table) {
+        let expected = extended(expected, self.initial.rows);
+        let outcome = verify::host_rows(name, &self.read(station, name), 0, &expected);
+        outcome.unwrap_or_else(|fault| panic!("{fault}"));
+    }
+
+    pub fn check_unchanged(&self, station: &mut Station, name: &str) {
+        self.check(station, &format!("{name}, which must not change,"), &self.initial);
+    }
+
+    fn whole(&self) -> View<'_> {
+        // SAFETY: as for `view`.
+        unsafe { View::from_raw(self.start, DType::U8, [self.bytes, 1], [1, 1], self.backend) }
+    }
+
+    /// The byte ranges of the elements, in row-major order.
+    fn runs(&self) -> impl Iterator<Item = std::ops::Range<usize>> {
+        let (size, columns) = (self.initial.dtype.size(), self.initial.columns);
+        let run = if self.strides[1] == 1 { columns } else { 1 };
+        (0..self.initial.rows * columns).step_by(run).map(move |index| {
+            let element = index / columns * self.strides[0] + index % columns * self.strides[1];
+            self.offset + element * size..self.offset + (element + run) * size
+        })
+    }
+
+    fn image(&self, table: &Table) -> Vec<u8> {
+        let mut elements = vec![0; table.rows * table.row_bytes()];
+        table.write_rows(0, &mut elements);
+        let (mut image, mut remaining) = (vec![POISON; self.bytes], &elements[..]);
+        for run in self.runs() {
+            image[run.clone()].copy_from_slice(remaining.split_off(..run.len()).unwrap());
+        }
+        image
+    }
+}
+
+/// `table`, then poison up to `rows` rows.
+fn extended(table: &Table, rows: usize) -> Table {
+    assert!(table.rows <= rows, "{} rows do not fit in {rows}", table.rows);
+    let table = table.clone();
+    Table::new(table.dtype, [rows, table.columns], move |row, bytes| {
+        if row < table.rows { table.write_row(row, bytes) } else { bytes.fill(POISON) }
+    })
+}

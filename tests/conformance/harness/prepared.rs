@@ -1,0 +1,268 @@
+//! A step in one rank's memory: every call that it can make, and what each must leave.
+
+use std::mem;
+use std::sync::Arc;
+
+use ferro_ep::{Buffer, DType, Input, Output, Plan, Routing, Sum};
+
+use super::expected::{self, Tables};
+use super::guarded::{Guarded, Strides};
+use super::station::{Home, Mark, Station};
+use super::step::{Payload, Room, Step, Weighting};
+use crate::oracle::placement::{Layout, Placement};
+use crate::oracle::table::Table;
+use crate::oracle::verify;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Call {
+    Route,
+    Dispatch,
+    DispatchPlanned,
+    Combine,
+    CombineBackward,
+    CombineWeights,
+}
+
+/// No call reads another's output, so once the plan is routed they may come in any order.
+pub struct Prepared {
+    pub step: Step,
+    pub placement: Arc<Placement>,
+    pub plan: Plan,
+    pub tables: Tables,
+    mark: Mark,
+
+    pub ids: Guarded,
+    weights: Guarded,
+    pub tokens: Guarded,
+    token_scales: Option<Guarded>,
+    pub received: Guarded,
+    received_scales: Option<Guarded>,
+
+    pub expert_rows: Guarded,
+    call_weights: Guarded,
+    biases: Vec<Guarded>,
+    pub combined: Guarded,
+
+    grad_output: Guarded,
+    grad_rows: Guarded,
+    pub grad_weights: Guarded,
+    row_values: Guarded,
+    slot_values: Guarded,
+}
+
+impl Prepared {
+    pub fn new(station: &mut Station, step: &Step) -> Self {
+        let (rank, ranks, mark) = (station.rank.index(), station.rank.count(), station.mark());
+        let placement = Placement::new(step.routes(ranks), step.layout);
+        let tables = Tables::new(step, &placement, rank);
+        let (spec, tokens) = (placement.spec(rank), placement.routes.tokens());
+        let rows = match step.room {
+            Room::Spare(spare) => placement.row_counts()[rank] + spare,
+            Room::WorstCase => spec.worst_case_rows(ranks, *tokens.iter().max().unwrap()),
+        };
+        let mine = |homes: &[Home]| homes[rank % homes.len()];
+        let (token_home, row_home) = (mine(&step.token_homes), mine(&step.row_homes));
+        let scale_home = step.scale_homes.as_deref().map_or(row_home, mine);
+        let (from, to) = match step.payload {
+            Payload::Floats => (Strides::Dense, Strides::Dense),
+            Payload::Opaque { from, to, .. } => (from, to),
+            Payload::Quantized { to, .. } => (Strides::Dense, to),
+        };
+
+        let plan = station.buffer.plan(spec.row_budget(rows)).unwrap();
+        let blank = |like: &Table| Table::poisoned(like.dtype, like.shape());
+        let mut token_side = |table: &Table, strides| {
+            Guarded::new(station, token_home, strides, tokens[rank], table)
+        };
+        let token_scales = tables.token_scales.as_ref().map(|scales| token_side(scales, from));
+        let biases = tables.biases.iter().map(|bias| token_side(bias, Strides::Dense)).collect();
+        let per_slot = Table::poisoned(DType::F32, tables.weights.shape());
+        let [ids, weights, sent, call_weights, combined, grad_output, grad_weights, slot_values] =
+            [
+                &tables.ids,
+                &tables.weights,
+                &tables.tokens,
+                &tables.call_weights,
+                &blank(&tables.combined),
+                &tables.grad_output,
+                &per_slot,
+                &per_slot,
+            ]
+            .map(|table| token_side(table, Strides::Dense));
+        let [received, expert_rows, grad_rows, row_values] = [
+            &blank(&tables.received),
+            &tables.expert_rows[rank],
+            &blank(&tables.grad_rows),
+            &tables.row_values,
+        ]
+        .map(|table| Guarded::new(station, row_home, Strides::Dense, rows, table));
+        let received_scales = (tables.received_scales.as_ref())
+            .map(|scales| Guarded::new(station, scale_home, to, rows, &blank(scales)));
+        Self {
+            step: step.clone(),
+            placement,
+            plan,
+            tables,
+            mark,
+            ids,
+            weights,
+            tokens: sent,
+            token_scales,
+            received,
+            received_scales,
+            expert_rows,
+            call_weights,
+            biases,
+            combined,
+            grad_output,
+            grad_rows,
+            grad_weights,
+            row_values,
+            slot_values,
+        }
+    }
+
+    /// Puts another routing and other values at the same addresses, for the same plan.
+    pub fn reseed(&mut self, station: &mut Station, seed: u64) {
+        assert!(matches!(self.step.room, Room::WorstCase), "the sizes would change");
+        let end = station.mark();
+        station.rewind(self.mark.clone());
+        let mut fresh = Self::new(station, &Step { seed, ..self.step.clone() });
+        mem::swap(&mut fresh.plan, &mut self.plan);
+        *self = fresh;
+        station.rewind(end);
+    }
+
+    /// The calls of a forward and a backward pass.
+    pub fn calls(&self) -> Vec<Call> {
+        let mut calls = vec![Call::Dispatch, Call::Combine, Call::CombineWeights];
+        calls.extend((self.step.layout != Layout::Compact).then_some(Call::CombineBackward));
+        calls
+    }
+
+    /// Makes and checks each call in turn, and then that it left the others' tensors alone.
+    pub fn run(&mut self, station: &mut Station) {
+        for call in self.calls() {
+            self.run_call(station, call);
+        }
+        self.check_all(station);
+    }
+
+    /// Makes one call, and checks its results and the bytes that it moved between ranks.
+    pub fn run_call(&mut self, station: &mut Station, call: Call) {
+        let before = station.buffer.remote_bytes().unwrap();
+        let outcome = station.together(|buffer| self.enqueue(buffer, call));
+        outcome.unwrap_or_else(|error| panic!("{call:?} failed: {error}"));
+        self.check(station, call);
+        let moved = station.rank.sum(station.buffer.remote_bytes().unwrap() - before);
+        let least = expected::remote_bytes(&self.step, &self.placement, &self.tables, call);
+        assert_eq!(moved, least as u64, "bytes between ranks in {call:?}");
+    }
+
+    pub fn enqueue_all(&mut self, buffer: &mut Buffer) -> ferro_ep::Result<()> {
+        self.calls().into_iter().try_for_each(|call| self.enqueue(buffer, call))
+    }
+
+    pub fn enqueue(&mut self, buffer: &mut Buffer, call: Call) -> ferro_ep::Result<()> {
+        let mut routing = Routing::new(self.ids.view());
+        if self.step.routed_with_weights {
+            routing = routing.weights(self.weights.view());
+        }
+        let input = match (self.step.payload, &self.token_scales) {
+            (Payload::Quantized { format, .. }, _) => Input::quantized(self.tokens.view(), format),
+            (_, Some(scales)) => Input::scaled(self.tokens.view(), scales.view()),
+            (_, None) => self.tokens.view().into(),
+        };
+        let output = match &mut self.received_scales {
+            Some(scales) => Output::scaled(self.received.view_mut(), scales.view_mut()),
+            None => self.received.view_mut().into(),
+        };
+        let mut sum = Sum::new(self.expert_rows.view());
+        sum = match expected::weighting(&self.step) {
+            Weighting::None => sum,
+            Weighting::OfPlan => sum.weighted(),
+            Weighting::OfCall => sum.weights(self.call_weights.view()),
+        };
+        if self.step.unsummed {
+            sum = sum.unsummed();
+        }
+        if let Some(first) = self.biases.first() {
+            sum = sum.biases(first.view(), self.biases.get(1).map(Guarded::view));
+        }
+
+        let plan = &mut self.plan;
+        match call {
+            Call::Route => buffer.route(plan, routing),
+            Call::Dispatch => buffer.dispatch(plan, routing, input, output),
+            Call::DispatchPlanned => buffer.dispatch_planned(plan, input, output),
+            Call::Combine => buffer.combine(plan, sum, self.combined.view_mut()),
+            Call::CombineBackward => buffer.combine_backward(
+                plan,
+                self.grad_output.view(),
+                self.expert_rows.view(),
+                self.grad_rows.view_mut(),
+                self.grad_weights.view_mut(),
+            ),
+            Call::CombineWeights => {
+                buffer.combine_weights(plan, self.row_values.view(), self.slot_values.view_mut())
+            }
+        }
+    }
+
+    pub fn check(&self, station: &mut Station, call: Call) {
+        let tables = &self.tables;
+        match call {
+            Call::Route => verify::plan(&mut station.buffer, &self.plan, &self.placement)
+                .unwrap_or_else(|fault| panic!("{fault}")),
+            Call::Dispatch | Call::DispatchPlanned => {
+                self.check(station, Call::Route);
+                self.received.check(station, "dispatch's output", &tables.received);
+                for (scales, expected) in self.received_scales.iter().zip(&tables.received_scales) {
+                    scales.check(station, "dispatch's scale output", expected);
+                }
+            }
+            Call::Combine => self.combined.check(station, "combine's output", &tables.combined),
+            Call::CombineBackward => {
+                self.grad_rows.check(station, "grad_rows", &tables.grad_rows);
+                let found = self.grad_weights.read(station, "grad_weights");
+                expected::check_dot_products(&self.placement, station.rank.index(), tables, &found);
+            }
+            Call::CombineWeights => {
+                self.slot_values.check(station, "combine_weights' output", &tables.slot_values);
+            }
+        }
+    }
+
+    /// Checks the outputs of all [`calls`](Self::calls), and that no input has changed.
+    pub fn check_all(&self, station: &mut Station) {
+        self.calls().into_iter().for_each(|call| self.check(station, call));
+        let inputs = [
+            ("topk_idx", &self.ids),
+            ("the routing's weights", &self.weights),
+            ("dispatch's input", &self.tokens),
+            ("combine's input", &self.expert_rows),
+            ("combine's weights", &self.call_weights),
+            ("grad_output", &self.grad_output),
+            ("combine_weights' input", &self.row_values),
+        ];
+        let scales = self.token_scales.iter().map(|scales| ("the input's scales", scales));
+        let biases = self.biases.iter().map(|bias| ("a bias", bias));
+        for (name, input) in inputs.into_iter().chain(scales).chain(biases) {
+            input.check_unchanged(station, name);
+        }
+    }
+
+    pub fn check_nothing_written(&self, station: &mut Station) {
+        self.outputs().for_each(|output| output.check_unchanged(station, "an output"));
+    }
+
+    pub fn poison_outputs(&self, station: &mut Station) {
+        self.outputs().for_each(|output| output.reset(station));
+    }
+
+    fn outputs(&self) -> impl Iterator<Item = &Guarded> {
+        [&self.received, &self.combined, &self.grad_rows, &self.grad_weights, &self.slot_values]
+            .into_iter()
+            .chain(&self.received_scales)
+    }
+}

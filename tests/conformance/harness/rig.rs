@@ -1,0 +1,146 @@
+//! Runs a scenario on every rank of a group.
+
+use std::mem::ManuallyDrop;
+use std::sync::{Mutex, OnceLock, PoisonError};
+use std::time::Duration;
+use std::{env, thread};
+
+use ferro_ep::group::{Bootstrap, MpiGroup, ThreadGroup};
+use ferro_ep::memory::Device;
+use ferro_ep::{Backend, Buffer, Config, ConfigBuilder};
+
+use super::mpirun::mpirun;
+use super::station::Station;
+
+/// Only a rank that is stuck reaches it, however loaded the machine.
+const GROUP_TIMEOUT: Duration = Duration::from_secs(120);
+/// Set for the copies of the test program that are ranks.
+const IS_RANK: &str = "FERRO_EP_TEST_RANK";
+
+pub type Scenario = fn(Rank);
+
+/// A backend and its kernels.
+#[derive(Clone, Copy)]
+pub struct Rig {
+    pub backend: Backend,
+    plain_loads: bool,
+}
+
+impl Rig {
+    pub const HOST: Self = Self { backend: Backend::Host, plain_loads: false };
+    pub const GPU: Self = Self { backend: Backend::Cuda, plain_loads: false };
+    pub const PLAIN_LOADS: Self = Self { backend: Backend::Cuda, plain_loads: true };
+
+    pub fn on_threads(self, ranks: usize, scenario: Scenario) {
+        // One test's frees would wait for another test's kernels.
+        static GPU_TURN: Mutex<()> = Mutex::new(());
+        let _turn = (self.backend == Backend::Cuda).then(|| {
+            let queues = env::var("CUDA_DEVICE_MAX_CONNECTIONS").ok().and_then(|n| n.parse().ok());
+            assert!(ranks <= queues.unwrap_or(8), "set CUDA_DEVICE_MAX_CONNECTIONS=32");
+            GPU_TURN.lock().unwrap_or_else(PoisonError::into_inner)
+        });
+        thread::scope(|scope| {
+            for group in ThreadGroup::create(ranks, GROUP_TIMEOUT) {
+                let name = format!("rank {}", group.rank());
+                let rank = move || scenario(Rank { group: &group, rig: self });
+                thread::Builder::new().name(name).spawn_scoped(scope, rank).unwrap();
+            }
+        });
+    }
+
+    /// Starts the calling test, whose name is `test`, again under mpirun. There it runs `scenarios`.
+    pub fn on_processes(self, ranks: usize, test: &str, scenarios: &[(&str, Scenario)]) {
+        if env::var_os(IS_RANK).is_some() {
+            return self.as_process(scenarios);
+        }
+        let mut job = mpirun(ranks, env::current_exe().unwrap());
+        job.args([test, "--exact", "--include-ignored", "--nocapture"]).env(IS_RANK, "1");
+        let output = job.env_remove("CUDA_DEVICE_MAX_CONNECTIONS").output().expect("no mpirun");
+        let log = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        assert!(output.status.success(), "{log}");
+        assert_eq!(log.matches("passed on every rank").count(), scenarios.len(), "{log}");
+    }
+
+    fn as_process(self, scenarios: &[(&str, Scenario)]) {
+        // A rank that panics must exit, not wait for its peers in MPI_Finalize.
+        let universe = ManuallyDrop::new(mpi::initialize().unwrap());
+        let world = universe.world();
+        let group = MpiGroup::new(&world, GROUP_TIMEOUT);
+        let rank = Rank { group: &group, rig: self };
+        for (name, scenario) in scenarios {
+            scenario(rank);
+            rank.barrier();
+            if rank.index() == 0 {
+                println!("{name} passed on every rank");
+            }
+        }
+        drop(ManuallyDrop::into_inner(universe));
+    }
+}
+
+/// One rank of a scenario.
+#[derive(Clone, Copy)]
+pub struct Rank<'a> {
+    pub group: &'a dyn Bootstrap,
+    pub rig: Rig,
+}
+
+impl<'a> Rank<'a> {
+    pub fn index(self) -> usize {
+        self.group.rank()
+    }
+
+    pub fn count(self) -> usize {
+        self.group.size()
+    }
+
+    pub fn is_last(self) -> bool {
+        self.index() + 1 == self.count()
+    }
+
+    pub fn barrier(self) {
+        self.group.all_gather(&[]).expect("another rank failed");
+    }
+
+    pub fn sum(self, value: u64) -> u64 {
+        let all = self.group.all_gather(&value.to_le_bytes()).expect("another rank failed");
+        all.into_iter().map(|bytes| u64::from_le_bytes(bytes.try_into().unwrap())).sum()
+    }
+
+    /// The size of each of a station's arenas.
+    pub fn arena_bytes(self) -> usize {
+        (256 / self.count()).min(96) << 20
+    }
+
+    pub fn config(self, tokens: usize, hidden: usize, topk: usize) -> ConfigBuilder {
+        let on_gpu = self.rig.backend == Backend::Cuda;
+        if on_gpu {
+            // Without a holder, each buffer would create and destroy the contexts.
+            static CONTEXTS: OnceLock<Vec<Device>> = OnceLock::new();
+            let open = |ordinal| Device::open(ordinal).unwrap();
+            CONTEXTS.get_or_init(|| (0..Device::count().unwrap()).map(open).collect());
+        }
+        Config::builder(tokens, hidden, topk)
+            .backend(self.rig.backend)
+            .plain_loads(self.rig.plain_loads)
+            .heap_bytes(self.arena_bytes())
+            .timeout(Duration::from_secs(if on_gpu { 5 } else { 60 }))
+    }
+
+    pub fn buffer(self, config: ConfigBuilder) -> Buffer {
+        Buffer::new(self.group, &config.build().unwrap()).unwrap()
+    }
+
+    /// Runs `work` on a new buffer, and closes it.
+    pub fn with<T>(self, config: ConfigBuilder, work: impl FnOnce(&mut Station<'a>) -> T) -> T {
+        let mut station = Station::new(self, self.buffer(config));
+        let result = work(&mut station);
+        station.close();
+        result
+    }
+
+    /// [`with`](Self::with) the limits that most steps fit.
+    pub fn with_default<T>(self, work: impl FnOnce(&mut Station<'a>) -> T) -> T {
+        self.with(self.config(512, 1024, 32), work)
+    }
+}

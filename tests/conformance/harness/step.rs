@@ -1,0 +1,176 @@
+//! The description of one layer's forward and backward pass.
+
+use std::thread;
+
+use ferro_ep::{DType, ScaleFormat};
+
+use super::guarded::Strides;
+use super::prepared::Prepared;
+use super::station::{Home, Station};
+use super::values::Values;
+use crate::oracle::noise::Seed;
+use crate::oracle::placement::{Layout, Routes};
+
+pub const EXPERT_MAJOR: Layout = Layout::ExpertMajor { alignment: 1, capacity: None };
+pub const LAYOUTS: [Layout; 2] =
+    [Layout::Compact, Layout::ExpertMajor { alignment: 4, capacity: None }];
+
+/// What the routers choose.
+#[derive(Clone, Copy, Debug)]
+pub enum Pattern {
+    Uniform,
+    /// Only the last `n` experts.
+    LastExperts(usize),
+    /// Every slot of a token names one expert, as top-k over NaN scores does.
+    Repeated,
+    /// This many slots in 8 hold -1 and a NaN weight, and so do all of every fifth token's.
+    Masked(u64),
+    /// On the last rank, token 2's slot 1 and the very last slot hold this id.
+    WithId(i64),
+}
+
+/// What dispatch sends.
+#[derive(Clone, Copy, Debug)]
+pub enum Payload {
+    Floats,
+    /// Rows of `hidden` bytes with `width` scales each.
+    Opaque {
+        scale: DType,
+        width: usize,
+        from: Strides,
+        to: Strides,
+    },
+    Quantized {
+        format: ScaleFormat,
+        to: Strides,
+    },
+}
+
+/// Which weights an expert-major combine applies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Weighting {
+    None,
+    OfPlan,
+    OfCall,
+}
+
+/// The size of the plan and of the experts' tensors.
+#[derive(Clone, Copy, Debug)]
+pub enum Room {
+    /// This many rows more than the routing needs.
+    Spare(usize),
+    WorstCase,
+}
+
+/// Lists are dealt out to the ranks in turn, so that a step suits any number of ranks.
+#[derive(Clone, Debug)]
+pub struct Step {
+    pub tokens: Vec<usize>,
+    pub hidden: usize,
+    pub experts: usize,
+    pub topk: usize,
+    pub pattern: Pattern,
+    pub wide_ids: bool,
+    pub routed_with_weights: bool,
+    pub layout: Layout,
+    pub room: Room,
+    pub dtype: DType,
+    pub values: Values,
+    pub payload: Payload,
+    pub weighting: Weighting,
+    pub unsummed: bool,
+    pub biases: usize,
+    pub token_homes: Vec<Home>,
+    pub row_homes: Vec<Home>,
+    /// By default, received scales lie where their rows do.
+    pub scale_homes: Option<Vec<Home>>,
+    pub seed: u64,
+}
+
+impl Default for Step {
+    fn default() -> Self {
+        Self {
+            tokens: vec![37, 64, 21],
+            hidden: 272,
+            experts: 16,
+            topk: 4,
+            pattern: Pattern::Uniform,
+            wide_ids: true,
+            routed_with_weights: true,
+            layout: Layout::Compact,
+            room: Room::Spare(3),
+            dtype: DType::Bf16,
+            values: Values::Noise,
+            payload: Payload::Floats,
+            weighting: Weighting::OfPlan,
+            unsummed: false,
+            biases: 0,
+            token_homes: vec![Home::Ordinary],
+            row_homes: vec![Home::Shared],
+            scale_homes: None,
+            seed: 1,
+        }
+    }
+}
+
+impl Step {
+    /// Makes every call that applies, one at a time, and checks each.
+    pub fn run(&self, station: &mut Station) {
+        let _blame = Blame(self);
+        let mark = station.mark();
+        Prepared::new(station, self).run(station);
+        station.rewind(mark);
+    }
+
+    /// Runs with the experts' rows in place, and staged.
+    pub fn run_in_both_memories(&self, station: &mut Station) {
+        for home in [Home::Shared, Home::Ordinary] {
+            Self { row_homes: vec![home], ..self.clone() }.run(station);
+        }
+    }
+
+    /// Runs in both layouts and both memories.
+    pub fn run_every_way(&self, station: &mut Station) {
+        for layout in LAYOUTS {
+            Self { layout, ..self.clone() }.run_in_both_memories(station);
+        }
+    }
+
+    pub fn routes(&self, ranks: usize) -> Routes {
+        let (seed, experts, topk) = (Seed(self.seed), self.experts, self.topk);
+        let tokens: Vec<_> = self.tokens.iter().copied().cycle().take(ranks).collect();
+        let choices = if let Pattern::LastExperts(last) = self.pattern { last } else { experts };
+        let ids = seed.named("ids").uniform_ids(&tokens, choices, topk);
+        let mut routes = seed.named("weights").routes(ids, experts, topk);
+        for (rank, (ids, weights)) in routes.ids.iter_mut().zip(&mut routes.weights).enumerate() {
+            for index in 0..ids.len() {
+                let draw = seed.named("mask").nth(rank).word(index) % 8;
+                let is_marked = index == 2 * topk + 1 || index + 1 == ids.len();
+                match self.pattern {
+                    Pattern::LastExperts(_) => ids[index] += (experts - choices) as i64,
+                    Pattern::Repeated => ids[index] = ids[index / topk * topk],
+                    Pattern::Masked(eighths) if draw < eighths || index / topk % 5 == 4 => {
+                        (ids[index], weights[index]) = (-1, f32::NAN);
+                    }
+                    Pattern::WithId(id) if rank + 1 == ranks && is_marked => ids[index] = id,
+                    _ => {}
+                }
+            }
+            if !self.routed_with_weights {
+                weights.fill(1.0);
+            }
+        }
+        routes
+    }
+}
+
+/// Prints the step that a panic came from.
+struct Blame<'a>(&'a Step);
+
+impl Drop for Blame<'_> {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            eprintln!("in {:?}", self.0);
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! One suite for every backend and every kind of rank, judged by the program's oracle.
+//!
+//! A scenario is what one rank does. The macro below turns each into a test on host threads and
+//! two on GPU threads, and the tests under mpirun go through the whole list in one job.
+
+mod checker;
+mod gpu;
+mod harness;
+#[path = "../../src/bin/ferro-ep/oracle/mod.rs"]
+mod oracle;
+mod scenarios;
+
+use harness::{Rig, Scenario};
+
+/// The fewest at which a rank has two peers, and which divides no power of two.
+const RANKS: usize = 3;
+
+macro_rules! on_threads {
+    ($rig:expr, $(#[$attribute:meta])* $name:ident, $ranks:expr, $scenario:path) => {
+        #[test]
+        $(#[$attribute])*
+        fn $name() {
+            $rig.on_threads($ranks, $scenario);
+        }
+    };
+}
+
+macro_rules! suite {
+    (
+        scenarios: { $($module:ident: [$($name:ident),* $(,)?]),* $(,)? },
+        rank_counts: { $($counted:ident: $ranks:literal),* $(,)? } $(,)?
+    ) => {
+        const SCENARIOS: &[(&str, Scenario)] =
+            &[$($((stringify!($name), scenarios::$module::$name)),*),*];
+
+        mod host_threads {
+            use super::*;
+            $($(on_threads!(Rig::HOST, $name, RANKS, scenarios::$module::$name);)*)*
+            $(on_threads!(Rig::HOST, $counted, $ranks, scenarios::shapes::any_rank_count);)*
+            on_threads!(Rig::HOST, seventy_two_ranks, 72, scenarios::shapes::any_rank_count);
+        }
+        suite!(@gpu gpu_threads, Rig::GPU, [$($($module::$name)*)*], [$($counted $ranks)*]);
+        suite!(@gpu gpu_plain_loads, Rig::PLAIN_LOADS, [$($($module::$name)*)*], [$($counted $ranks)*]);
+    };
+    (@gpu $group:ident, $rig:expr, [$($module:ident::$name:ident)*], [$($counted:ident $ranks:literal)*]) => {
+        mod $group {
+            use super::*;
+            $(on_threads!($rig, #[ignore = "needs a GPU"] $name, RANKS, scenarios::$module::$name);)*
+            $(on_threads!(
+                $rig, #[ignore = "needs a GPU"] $counted, $ranks, scenarios::shapes::any_rank_count
+            );)*
+        }
+    };
+}
+
+suite! {
+    scenarios: {
+        shapes: [
+            any_rank_count,
+            hidden_sizes,
+            topk_values,
+            expert_counts,
+            uneven_and_zero_tokens,
+            all_tokens_to_one_rank,
+            repeated_ids,
+            masked_slots_with_nan_weights,
+            aligned_experts,
+            experts_at_a_fixed_capacity,
+        ],
+        payloads: [
+            every_float_type,
+            every_bit_pattern,
+            special_values_in_sums,
+            every_sum_option,
+            opaque_rows_with_any_scales,
+            fused_quantisation,
+            fused_quantisation_of_edge_blocks,
+        ],
+        memory: [
+            any_mix_of_shared_and_ordinary,
+            scales_apart_from_their_rows,
+            registered_memory,
+            a_grown_heap,
+            a_heap_of_the_caller,
+            a_ring_that_wraps,
+            staging_is_bounded,
+        ],
+        plans: [
+            a_short_row_budget,
+            a_short_output,
+            a_short_expert_capacity,
+            exact_allocation,
+            the_worst_case_is_enough,
+            hundreds_of_live_plans,
+            a_plan_routed_again,
+            foreign_and_unrouted_plans,
+        ],
+        order: [
+            calls_back_to_back_with_slow_ranks,
+            sm_budgets_that_differ,
+            dot_products_are_reproducible,
+        ],
+        faults: [
+            ids_out_of_range,
+            bad_arguments,
+            configs_that_differ,
+            calls_that_differ,
+            a_late_rank,
+            an_absent_rank,
+        ],
+        random: [random_steps],
+    },
+    rank_counts: { one_rank: 1, two_ranks: 2, six_ranks: 6, eight_ranks: 8, twelve_ranks: 12 },
+}
+
+#[test]
+fn host_mpirun() {
+    Rig::HOST.on_processes(2, "host_mpirun", SCENARIOS);
+}
+
+/// Processes that share a GPU take minutes over this unless MPS is running.
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_mpirun() {
+    Rig::GPU.on_processes(4, "gpu_mpirun", SCENARIOS);
+}

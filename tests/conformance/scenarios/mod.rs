@@ -1,0 +1,9 @@
+//! What each rank does in each test. All but `any_rank_count` need at least two ranks.
+
+pub mod faults;
+pub mod memory;
+pub mod order;
+pub mod payloads;
+pub mod plans;
+pub mod random;
+pub mod shapes;

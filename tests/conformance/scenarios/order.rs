@@ -1,0 +1,87 @@
+//! Results that must not depend on timing, budgets, memory or backend.
+
+use std::thread;
+use std::time::Duration;
+
+use ferro_ep::{DType, ScaleFormat};
+
+use crate::harness::Home::{Ordinary, Shared};
+use crate::harness::{Call, EXPERT_MAJOR, LAYOUTS, Payload, Prepared, Rank, Rig, Step, Strides};
+use crate::oracle::noise::Seed;
+
+/// A fast rank runs ahead into staging and flags that a slow one may still need. Every call has
+/// values of its own, so that a row from a neighbouring call shows.
+pub fn calls_back_to_back_with_slow_ranks(rank: Rank) {
+    use Call::{Combine, CombineWeights, Dispatch, DispatchPlanned};
+    let homes = [vec![Ordinary], vec![Shared], vec![Ordinary, Shared], vec![Ordinary]];
+    let order = [Dispatch, Combine, DispatchPlanned, CombineWeights, Combine];
+    rank.with(rank.config(300, 64, 4).ring_bytes(0), |station| {
+        let layer = |seed: usize| Step {
+            tokens: [vec![300, 10], vec![0, 200, 31], vec![64]][seed % 3].clone(),
+            hidden: 64,
+            layout: LAYOUTS[seed / 4 % 2],
+            row_homes: homes[seed % 4].clone(),
+            seed: seed as u64,
+            ..Step::default()
+        };
+        let mut layers: Vec<_> = (0..8).map(|seed| Prepared::new(station, &layer(seed))).collect();
+        for round in 0..6 {
+            let mut delays = (0..).map(|turn| Seed(round).nth(rank.index()).word(turn) % 8000);
+            // Groups of 1 to 3 layers give the orders DC, DDCC and DDDCCC.
+            let outcome = station.together(|buffer| {
+                for group in layers.chunks_mut(1 + round as usize % 3) {
+                    for call in order {
+                        for layer in &mut *group {
+                            let micros = delays.next().filter(|&micros| micros < 1500);
+                            thread::sleep(Duration::from_micros(micros.unwrap_or(0)));
+                            layer.enqueue(buffer, call)?;
+                        }
+                    }
+                }
+                Ok(())
+            });
+            outcome.unwrap();
+            for layer in &layers {
+                order[..4].iter().for_each(|&call| layer.check(station, call));
+                layer.poison_outputs(station);
+            }
+        }
+    });
+}
+
+pub fn sm_budgets_that_differ(rank: Rank) {
+    let step = Step { tokens: vec![400, 130, 257], topk: 8, hidden: 144, ..Step::default() };
+    let payload = Payload::Quantized { format: ScaleFormat::F32, to: Strides::ColumnMajor };
+    for budgets in [[1, 1, 1], [1, 16, 3], [7, 2, 12]] {
+        let sms = budgets[rank.index() % budgets.len()];
+        rank.with(rank.config(400, 144, 8).sms(sms), |station| {
+            assert!(station.buffer.sms().is_none_or(|used| used == sms));
+            step.run_every_way(station);
+            let row_homes = vec![Shared, Ordinary];
+            Step { layout: EXPERT_MAJOR, payload, row_homes, ..step.clone() }.run(station);
+        });
+    }
+}
+
+/// The oracle leaves their last bits open, so they are compared with the host backend's.
+pub fn dot_products_are_reproducible(rank: Rank) {
+    let grad_weights = |rank: Rank, sms, home| {
+        rank.with(rank.config(12, 7168, 4).sms(sms), |station| {
+            [(DType::Bf16, 7168), (DType::F16, 2880), (DType::F32, 4104), (DType::Bf16, 8)].map(
+                |(dtype, hidden)| {
+                    let (tokens, row_homes) = (vec![12, 5], vec![home]);
+                    let step = Step { dtype, hidden, tokens, row_homes, ..Step::default() };
+                    let mut prepared =
+                        Prepared::new(station, &Step { layout: EXPERT_MAJOR, ..step });
+                    prepared.run_call(station, Call::Route);
+                    prepared.run_call(station, Call::CombineBackward);
+                    prepared.grad_weights.read(station, "grad_weights")
+                },
+            )
+        })
+    };
+    let reference = grad_weights(Rank { rig: Rig::HOST, ..rank }, 16, Shared);
+    for (sms, home) in [(16, Shared), (1, Shared), (5, Ordinary)] {
+        assert!(grad_weights(rank, sms, home) == reference, "they differ at {sms} SMs, {home:?}");
+    }
+}

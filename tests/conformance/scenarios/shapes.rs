@@ -1,0 +1,119 @@
+//! Sizes and routings.
+
+use ferro_ep::{DType, ScaleFormat};
+
+use crate::harness::{Home, LAYOUTS, Pattern, Payload, Rank, Step, Strides, Values};
+use crate::oracle::placement::Layout;
+
+pub fn any_rank_count(rank: Rank) {
+    let step = Step {
+        tokens: vec![19, 0, 40, 7, 1],
+        hidden: 144,
+        experts: 2 * rank.count() + 5,
+        topk: 6,
+        ..Step::default()
+    };
+    rank.with(rank.config(40, 144, 6), |station| {
+        step.run_every_way(station);
+        for layout in LAYOUTS {
+            Step {
+                layout,
+                payload: Payload::Quantized { format: ScaleFormat::F32, to: Strides::Dense },
+                values: Values::Blocks,
+                token_homes: vec![Home::Shared, Home::Ordinary, Home::Ordinary],
+                row_homes: vec![Home::Ordinary, Home::Shared],
+                ..step.clone()
+            }
+            .run(station);
+        }
+    });
+}
+
+pub fn hidden_sizes(rank: Rank) {
+    let step = Step { tokens: vec![9, 18, 5], ..Step::default() };
+    rank.with(rank.config(18, 16_384, 4), |station| {
+        for hidden in [8, 24, 136, 2880, 3584, 7168, 7176, 16_384] {
+            Step { hidden, ..step.clone() }.run_every_way(station);
+        }
+        Step { hidden: 16_384, dtype: DType::F32, ..step.clone() }.run_every_way(station);
+    });
+}
+
+pub fn topk_values(rank: Rank) {
+    rank.with_default(|station| {
+        for topk in [1, 2, 3, 8, 10, 16, 31, 32] {
+            let wide_ids = topk % 2 == 0;
+            Step { topk, experts: 64, hidden: 72, wide_ids, ..Step::default() }
+                .run_every_way(station);
+        }
+    });
+}
+
+/// From fewer than there are ranks, through counts that do not divide, to the limit.
+pub fn expert_counts(rank: Rank) {
+    let ranks = rank.count();
+    rank.with_default(|station| {
+        for experts in [1, ranks - 1, ranks, ranks + 1, 257, 2047, 2048] {
+            Step { experts, topk: 8, hidden: 40, ..Step::default() }.run_every_way(station);
+        }
+    });
+}
+
+pub fn uneven_and_zero_tokens(rank: Rank) {
+    rank.with(rank.config(4095, 16, 4), |station| {
+        for tokens in [vec![0], vec![1], vec![0, 33, 0], vec![5, 4095, 0, 1], vec![256, 257, 255]] {
+            Step { tokens, hidden: 16, ..Step::default() }.run_every_way(station);
+        }
+    });
+}
+
+pub fn all_tokens_to_one_rank(rank: Rank) {
+    let step = Step { tokens: vec![200], experts: 4 * rank.count(), ..Step::default() };
+    rank.with_default(|station| {
+        for experts in [4, 1] {
+            Step { pattern: Pattern::LastExperts(experts), ..step.clone() }.run_every_way(station);
+        }
+    });
+}
+
+pub fn repeated_ids(rank: Rank) {
+    rank.with_default(|station| {
+        for topk in [2, 32] {
+            Step { topk, pattern: Pattern::Repeated, ..Step::default() }.run_every_way(station);
+        }
+    });
+}
+
+pub fn masked_slots_with_nan_weights(rank: Rank) {
+    rank.with_default(|station| {
+        for (eighths, wide_ids) in [(3, true), (6, false), (8, true)] {
+            let pattern = Pattern::Masked(eighths);
+            Step { pattern, wide_ids, ..Step::default() }.run_every_way(station);
+        }
+    });
+}
+
+pub fn aligned_experts(rank: Rank) {
+    let scaled = Payload::Quantized { format: ScaleFormat::Ue8m0, to: Strides::ColumnMajor };
+    rank.with_default(|station| {
+        for (alignment, payload) in
+            [1, 3, 16, 128].into_iter().zip([Payload::Floats, scaled].repeat(2))
+        {
+            // A small batch after a large one shows any padding that is left over.
+            for tokens in [vec![150], vec![2, 0, 1]] {
+                let layout = Layout::ExpertMajor { alignment, capacity: None };
+                Step { layout, payload, tokens, ..Step::default() }.run_in_both_memories(station);
+            }
+        }
+    });
+}
+
+pub fn experts_at_a_fixed_capacity(rank: Rank) {
+    let scaled = Payload::Quantized { format: ScaleFormat::F32, to: Strides::Dense };
+    rank.with_default(|station| {
+        for (alignment, payload) in [(1, Payload::Floats), (8, Payload::Floats), (8, scaled)] {
+            let layout = Layout::ExpertMajor { alignment, capacity: Some(40 * rank.count()) };
+            Step { layout, payload, experts: 17, ..Step::default() }.run_in_both_memories(station);
+        }
+    });
+}
