@@ -166,13 +166,13 @@ pub enum Error {
     },
 
     /// A system call failed.
-    #[error("{action} failed: {source}; {}", os_remedy(.source))]
+    #[error("{action} failed: {cause}; {}", os_remedy(.cause))]
     #[non_exhaustive]
     Os {
         /// What was being done.
         action: &'static str,
         /// The system's error.
-        source: Arc<io::Error>,
+        cause: Arc<io::Error>,
     },
 
     /// This process does not see a GPU that it needs.
@@ -264,13 +264,13 @@ impl Error {
     }
 
     pub(crate) fn os<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Self {
-        move |error| Self::Os { action, source: Arc::new(error.into()) }
+        move |error| Self::Os { action, cause: Arc::new(error.into()) }
     }
 
     pub(crate) fn is_out_of_memory(&self) -> bool {
         match self {
             Self::Driver { code, .. } => *code == status::OUT_OF_MEMORY,
-            Self::Os { source, .. } => source.kind() == io::ErrorKind::OutOfMemory,
+            Self::Os { cause, .. } => cause.kind() == io::ErrorKind::OutOfMemory,
             _ => false,
         }
     }

@@ -107,3 +107,15 @@ pub(crate) fn agree<T>(
     gather(group, stage, outcome.as_ref().map(drop).map_err(Error::clone))?;
     outcome
 }
+
+/// Gives all ranks the same error if any of the named values differs between them.
+pub(crate) fn compare(group: &dyn Bootstrap, fields: Vec<(&'static str, String)>) -> Result<()> {
+    let (names, values): (Vec<_>, Vec<_>) = fields.into_iter().unzip();
+    let ranks = gather(group, "comparing settings", Ok(values))?;
+    let mismatch = |(rank, values): (usize, &Vec<String>)| {
+        let at = ranks[0].iter().zip(values).position(|(first, theirs)| first != theirs)?;
+        let (expected, found) = (ranks[0][at].clone(), values[at].clone());
+        Some(Error::ConfigMismatch { field: names.get(at)?.to_string(), rank, expected, found })
+    };
+    ranks.iter().enumerate().find_map(mismatch).map_or(Ok(()), Err)
+}

@@ -4,7 +4,6 @@
 //! carrier byte for each batch of descriptors.
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
-use std::mem::size_of;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
@@ -122,7 +121,9 @@ fn receive_fds(socket: &UnixStream) -> nix::Result<io::Result<Vec<OwnedFd>>> {
     let libc::cmsghdr { cmsg_level, cmsg_type, cmsg_len, .. } = control.header;
     let count = match (cmsg_level, cmsg_type) {
         (libc::SOL_SOCKET, libc::SCM_RIGHTS) => {
-            (cmsg_len as usize).saturating_sub(size_of::<libc::cmsghdr>()) / size_of::<RawFd>()
+            // A `u32` on musl.
+            let length: usize = cmsg_len as _;
+            length.saturating_sub(size_of::<libc::cmsghdr>()) / size_of::<RawFd>()
         }
         _ => 0,
     };

@@ -15,7 +15,7 @@ mod threads;
 
 #[cfg(feature = "mpi")]
 pub use self::mpi::MpiGroup;
-pub(crate) use agreement::{Failure, agree, gather, vote};
+pub(crate) use agreement::{Failure, agree, compare, gather, vote};
 pub(crate) use identity::{HostId, Identity, ProcessId};
 pub use threads::ThreadGroup;
 

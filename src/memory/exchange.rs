@@ -12,7 +12,7 @@ use super::topology::{Domains, Endpoint, limit_of};
 use super::{Access, HandleKind, Location, Topology, export, import};
 use crate::driver::first_release_error;
 use crate::group::fd_server::{FdServer, Ticket};
-use crate::group::{Bootstrap, Failure, agree, gather, vote};
+use crate::group::{Bootstrap, Failure, agree, compare, gather, vote};
 use crate::{Error, Result};
 
 /// The outer error is a broken group. The inner one is a failure that all ranks have undone.
@@ -20,9 +20,6 @@ pub(super) type Attempt<T> = Result<Result<T, Failure>>;
 
 /// Each rank's memory, where this process has mapped it.
 pub(super) type Views = Vec<Option<View>>;
-
-/// Named values that must be equal on every rank.
-pub(super) type Settings = Vec<(String, String)>;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Offer {
@@ -45,14 +42,14 @@ impl Roster {
         location: &Location,
         topology: Topology,
         timeout: Duration,
-        mut settings: Settings,
     ) -> Result<Self> {
-        settings.push(("topology".into(), topology.to_string()));
-        settings.push(("location".into(), location.device().map_or("host", |_| "cuda").into()));
-        let hello = Endpoint::new(location, false).map(|endpoint| (endpoint, settings));
-        let (mut ranks, settings): (Vec<_>, Vec<_>) =
-            gather(group, "meeting the ranks", hello)?.into_iter().unzip();
-        require_equal(&settings)?;
+        let settings = vec![
+            ("FerroEP version", env!("CARGO_PKG_VERSION").into()),
+            ("location", location.device().map_or("host", |_| "cuda").into()),
+            ("topology", topology.to_string()),
+        ];
+        compare(group, settings)?;
+        let mut ranks = gather(group, "meeting the ranks", Endpoint::new(location, false))?;
         if ranks.iter().any(|rank| rank.identity.host != ranks[0].identity.host) {
             ranks = gather(group, "finding NVLink cliques", Endpoint::new(location, true))?;
         }
@@ -216,16 +213,4 @@ pub(super) fn release<I, O>(group: &dyn Bootstrap, imports: I, own: O) -> Result
     let unmapped = vote(group, "closing imports", first_release_error(|| drop(imports)))?;
     let freed = agree(group, "freeing memory", first_release_error(|| drop(own)));
     unmapped.map_err(Error::from).and(freed)
-}
-
-pub(super) fn require_equal(ranks: &[Settings]) -> Result<()> {
-    for (rank, settings) in ranks.iter().enumerate() {
-        if let Some(((field, expected), (_, found))) =
-            ranks[0].iter().zip(settings).find(|(ours, theirs)| ours != theirs)
-        {
-            let (field, expected, found) = (field.clone(), expected.clone(), found.clone());
-            return Err(Error::ConfigMismatch { field, rank, expected, found });
-        }
-    }
-    Ok(())
 }

@@ -11,7 +11,7 @@ use super::segment::{Extent, View};
 use super::topology::Domains;
 use super::{HandleKind, Location, Topology, classify, offset_within};
 use crate::error::lock;
-use crate::group::{Bootstrap, agree, gather, vote};
+use crate::group::{Bootstrap, agree, compare, gather, vote};
 use crate::{Error, Result};
 
 /// How to set up a [`SymmetricHeap`]. All but `timeout` must be equal on every rank.
@@ -44,14 +44,16 @@ impl HeapOptions {
     }
 
     fn meet(&self, group: &dyn Bootstrap, location: &Location, over: bool) -> Result<Roster> {
-        let settings = [
-            ("memory", if over { "the caller's" } else { "allocated" }.to_string()),
-            ("bytes", self.bytes.to_string()),
-            ("max_bytes", self.limit().to_string()),
-            ("handle", self.handle.map_or("auto".into(), |kind| kind.to_string())),
-        ];
-        let settings = settings.map(|(name, value)| (name.to_string(), value)).into();
-        Roster::meet(group, location, self.topology, self.timeout, settings)
+        compare(
+            group,
+            vec![
+                ("memory", if over { "the caller's" } else { "allocated" }.to_string()),
+                ("bytes", self.bytes.to_string()),
+                ("max_bytes", self.limit().to_string()),
+                ("handle", self.handle.map_or("auto".into(), |kind| kind.to_string())),
+            ],
+        )?;
+        Roster::meet(group, location, self.topology, self.timeout)
     }
 }
 
@@ -152,9 +154,8 @@ impl SymmetricHeap {
     ///
     /// After a failure the heap is as it was. A heap on legacy handles cannot grow.
     pub fn grow(&mut self, group: &dyn Bootstrap, extra_bytes: usize) -> Result<()> {
-        let request = vec![("extra_bytes".to_string(), extra_bytes.to_string())];
-        let request = self.roster.check(group).map(|()| request);
-        exchange::require_equal(&gather(group, "growing the heap", request)?)?;
+        agree(group, "growing the heap", self.roster.check(group))?;
+        compare(group, vec![("extra_bytes", extra_bytes.to_string())])?;
         if extra_bytes == 0 {
             return Ok(());
         }

@@ -8,6 +8,35 @@
 //!
 //! Addresses are plain `u64`, valid on the [`Location`] that they were made for. Ordering the
 //! accesses of different ranks is up to the caller.
+//!
+//! ```
+//! use std::{thread, time::Duration};
+//!
+//! use ferro_ep::group::{Bootstrap, ThreadGroup};
+//! use ferro_ep::memory::{HeapOptions, Location, SymmetricHeap};
+//!
+//! fn rank(group: &dyn Bootstrap, location: &Location) -> ferro_ep::Result<u8> {
+//!     let mut options = HeapOptions::default();
+//!     options.bytes = 1 << 20;
+//!     let heap = SymmetricHeap::new(group, location, &options)?;
+//!     let inbox = heap.alloc(1)?;
+//!
+//!     let next = heap.base((group.rank() + 1) % group.size()).expect("one memory domain");
+//!     // SAFETY: every rank has its inbox at this offset, and each inbox has one writer.
+//!     unsafe { location.write(next + inbox.offset() as u64, &[group.rank() as u8])? };
+//!     heap.close(group)?;
+//!
+//!     let mut sender = [0];
+//!     // SAFETY: closing waited for all ranks, and a block outlives its heap.
+//!     unsafe { location.read(inbox.address(), &mut sender)? };
+//!     Ok(sender[0])
+//! }
+//!
+//! let groups = ThreadGroup::create(3, Duration::from_secs(30)).into_iter();
+//! let ranks: Vec<_> = groups.map(|it| thread::spawn(move || rank(&it, &Location::Host))).collect();
+//! let senders: Vec<_> = ranks.into_iter().map(|it| it.join().unwrap().unwrap()).collect();
+//! assert_eq!(senders, [2, 0, 1]);
+//! ```
 
 mod allocation;
 mod arena;

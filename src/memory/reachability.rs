@@ -25,7 +25,7 @@ impl Reachability {
     ///
     /// A kind that does not work is a finding, not an error.
     pub fn survey(group: &dyn Bootstrap, location: &Location, timeout: Duration) -> Result<Self> {
-        let roster = Roster::meet(group, location, Topology::Real, timeout, Vec::new())?;
+        let roster = Roster::meet(group, location, Topology::Real, timeout)?;
         let trial = |kind| Ok((kind, try_kind(group, &roster, kind)?));
         let trials = location.handle_kinds(None)?.into_iter().map(trial).collect::<Result<_>>()?;
         Ok(Self { trials })
