@@ -1,10 +1,15 @@
 //! The memory and group layers through their public API, on host memory.
 
 mod descriptor;
+#[cfg(feature = "cli")]
+mod doctor;
 mod groups;
 mod heap;
 #[cfg(feature = "mpi")]
 mod mpi;
+#[cfg(feature = "mpi")]
+#[path = "../support/mpirun.rs"]
+mod mpirun;
 mod registration;
 #[path = "../../src/group/test_ranks.rs"]
 mod test_ranks;

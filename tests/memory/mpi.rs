@@ -1,7 +1,6 @@
 //! Groups of MPI processes. Each test starts itself again under `mpirun`.
 
 use std::env;
-use std::process::Command;
 use std::time::Duration;
 
 use ::mpi::topology::SimpleCommunicator;
@@ -24,16 +23,7 @@ fn under_mpirun(size: usize, rank: impl FnOnce(&SimpleCommunicator)) {
         refused(group.all_gather(&[]), "finalised");
         return println!("{FINISHED}");
     }
-    let output = Command::new("mpirun")
-        .args([
-            "--oversubscribe",
-            "--allow-run-as-root",
-            "--timeout",
-            "120",
-            "-n",
-            &size.to_string(),
-        ])
-        .arg(env::current_exe().unwrap())
+    let output = mpirun::mpirun(size, env::current_exe().unwrap())
         .args(test_ranks::this_test())
         .env(CHILD, "1")
         .output()
