@@ -80,3 +80,13 @@ fn a_silent_sender_meets_the_deadline() {
     let (_ours, theirs) = UnixStream::pair().unwrap();
     refused(Descriptor::receive(&theirs, Duration::from_millis(20)), "timed out");
 }
+
+#[test]
+fn an_fd_that_the_kernel_drops_is_reported() {
+    on_processes(1, |_| {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        Allocation::new(HOST, 1, None).unwrap().descriptor().send(&ours, TIMEOUT).unwrap();
+        let _hoard = use_up_files(0);
+        refused(Descriptor::receive(&theirs, TIMEOUT), "Too many open files");
+    });
+}

@@ -1,10 +1,8 @@
 //! The symmetric heap.
 
-use std::fs::File;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use proptest::prelude::*;
 
 use crate::*;
@@ -161,12 +159,8 @@ fn cycles_return_every_descriptor_and_mapping() {
 fn running_out_of_descriptors_at_any_point_is_one_clean_verdict() {
     on_processes(3, |group| {
         let (before, mut failures) = (resources(), 0);
-        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
-        setrlimit(Resource::RLIMIT_NOFILE, 64, most).unwrap();
         for spare in 0.. {
-            let open = || File::open("/dev/null").ok().filter(|_| group.rank() == 1);
-            let mut hoard: Vec<_> = std::iter::from_fn(open).collect();
-            hoard.truncate(hoard.len().saturating_sub(spare));
+            let hoard = (group.rank() == 1).then(|| use_up_files(spare));
             let heap = SymmetricHeap::new(group, HOST, &sized(MIB));
             drop(hoard);
             let verdicts = group.all_gather(&[heap.is_ok().into()]).unwrap();

@@ -14,9 +14,12 @@ mod registration;
 #[path = "../../src/group/test_ranks.rs"]
 mod test_ranks;
 
+use std::fs::File;
+
 use ferro_ep::group::{Bootstrap, ThreadGroup};
 use ferro_ep::memory::*;
 use ferro_ep::{Error, Result};
+use nix::sys::resource::{Resource, setrlimit};
 use test_ranks::{TIMEOUT, on_processes, on_threads};
 
 const HOST: &Location = &Location::Host;
@@ -63,4 +66,10 @@ fn refused<T>(result: Result<T>, phrase: &str) -> Error {
 fn resources() -> (usize, usize) {
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
     (std::fs::read_dir("/proc/self/fd").unwrap().count(), maps.matches("memfd:ferro-ep").count())
+}
+
+/// Lowers this process's limit on open files for good, and opens all but `spare` of them.
+fn use_up_files(spare: usize) -> Vec<File> {
+    setrlimit(Resource::RLIMIT_NOFILE, 64, 64).unwrap();
+    std::iter::from_fn(|| File::open("/dev/null").ok()).collect::<Vec<_>>().split_off(spare)
 }
