@@ -73,7 +73,7 @@ rules! {
         assert_eq!(granule(device).properties().unwrap(), (Some(GPU), FD));
     }
 
-    fn fabric_is_claimed_but_needs_an_imex_channel(device) {
+    fn fabric_is_claimed_but_needs_a_channel(device) {
         let permitted = matches!(device.imex(), Imex::Channel(_));
         let created = Physical::create(device, GPU, FABRIC, GRANULE);
         assert_eq!(created.is_ok(), permitted && device.claims_fabric());

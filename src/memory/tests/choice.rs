@@ -54,7 +54,7 @@ fn each_kind_can_be_forced() {
 }
 
 on_fake_and_gpu! {
-    fn fabric_without_imex_fails_with_the_remedy_and_the_survey_says_so(2, group, device) {
+    fn fabric_without_a_channel_fails_with_the_remedy_and_the_survey_says_so(2, group, device) {
         let forced = heap(group, device, Some(Fabric));
         let survey = Reachability::survey(group, &at(device), TIMEOUT).unwrap();
         for kind in [Fd, Legacy] {
