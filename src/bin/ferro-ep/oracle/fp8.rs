@@ -1,6 +1,8 @@
 //! Quantisation to e4m3 by blocks of 128 channels.
 
-use ferro_ep::{DType, ScaleFormat};
+use std::sync::LazyLock;
+
+use ferro_ep::{DType, ScaleFormat, bf16};
 use float8::F8E4M3;
 
 use super::table::Table;
@@ -9,15 +11,24 @@ pub const BLOCK: usize = 128;
 const LARGEST: f32 = 448.0;
 const NAN: u8 = 0x7f;
 
+/// The cast of an f32, by its upper 16 bits. The lower ones can only break a tie, so they are
+/// folded into the last bit of the index.
+static E4M3: LazyLock<[u8; 1 << 16]> = LazyLock::new(|| {
+    std::array::from_fn(|upper| match bf16::from_bits(upper as u16).to_f32() {
+        value if value.is_nan() => NAN,
+        value => F8E4M3::from_f32(value).to_bits(),
+    })
+});
+
 /// The e4m3 rows of `input`, and their scales.
 pub fn quantized(input: &Table, format: ScaleFormat) -> (Table, Table) {
-    let source = input.clone();
+    let (source, e4m3) = (input.clone(), &*E4M3);
     let data = Table::new(DType::U8, input.shape(), move |row, bytes| {
         for (block, bytes) in source.floats(row).chunks(BLOCK).zip(bytes.chunks_mut(BLOCK)) {
             let (_, multiplier) = scale_and_multiplier(block, format);
             for (value, byte) in block.iter().zip(bytes) {
-                let scaled = value * multiplier;
-                *byte = if scaled.is_nan() { NAN } else { F8E4M3::from_f32(scaled).to_bits() };
+                let bits = (value * multiplier).to_bits();
+                *byte = e4m3[usize::from((bits >> 16) as u16 | u16::from(bits as u16 != 0))];
             }
         }
     });
