@@ -66,6 +66,7 @@ fn wrong_usage_exits_with_2_and_names_the_limit() {
         ("check --topk 0", &["top-k is 0", "1 to 32"]),
         ("check --topk 33", &["33", "1 to 32"]),
         ("check --tokens 18446744073709551615", &["tokens a rank"]),
+        ("check --ranks 8 --tokens 2000000", &["at most 524288 tokens"]),
         ("check --dtype fp8 --hidden 24", &["24", "multiple of 16"]),
         ("check --dtype fp8 --op combine", &["FP8", "bf16"]),
         ("check --topology ring", &["vnode:N"]),

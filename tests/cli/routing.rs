@@ -93,7 +93,7 @@ fn a_bad_file_is_explained() {
         (npy(1, "<i4", false, "(1, 2, 3, 2)", &IDS), &["[1, 2, 3, 2]"]),
         (npy(1, "<i4", false, "(6, 0)", &[]), &["[6, 0]"]),
         (npy(1, "<i4", false, "(7, 2)", &IDS), &["truncated"]),
-        (npy(1, "<i4", false, "(99999999999, 99999999999)", &IDS), &["truncated"]),
+        (npy(1, "<i4", false, "(99999999999, 99999999999)", &IDS), &["fewer tokens"]),
         (npy(1, "<u8", false, "(1, 2)", &[0, -1]), &["18446744073709551615", "signed"]),
     ] {
         check(&file, "").assert_fails(1, words);

@@ -13,6 +13,8 @@ use crate::failure::{Failure, Result};
 
 pub const MAX_RANKS: usize = 256;
 pub const MAX_EXPERTS: usize = 2048;
+/// Of all ranks together. The oracle keeps about 100 bytes for each, in every process.
+pub const MAX_SLOTS: usize = 1 << 25;
 pub const DEFAULT_TIMEOUT_MS: u64 = 30_000;
 
 /// Dispatches Mixture-of-Experts tokens between ranks and sums them back.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ferro_ep::{Backend, Config, ConfigBuilder};
 
-use crate::args::{JobArgs, MAX_EXPERTS, MAX_RANKS, Op, Payload, RowMemory, RowOrder};
+use crate::args::{JobArgs, MAX_EXPERTS, MAX_RANKS, MAX_SLOTS, Op, Payload, RowMemory, RowOrder};
 use crate::failure::{Failure, Result};
 use crate::npy::Recording;
 use crate::oracle::noise::Seed;
@@ -70,6 +70,13 @@ impl Job {
         let config = Config::builder(most_tokens, args.hidden, topk).plain_loads(args.plain_loads);
         let config = args.group.configure(config, backend);
         config.clone().build().map_err(Failure::usage)?;
+        if ranks * most_tokens * topk > MAX_SLOTS {
+            return Err(Failure::usage(format_args!(
+                "{ranks} ranks of {most_tokens} tokens are more than the oracle can hold; \
+                 use at most {} tokens",
+                MAX_SLOTS / ranks / topk
+            )));
+        }
         let steps = steps(args)?;
 
         let seed = Seed(args.seed);

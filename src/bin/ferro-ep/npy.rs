@@ -1,10 +1,12 @@
 //! Reads expert ids from a NumPy file.
 
-use std::fs;
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
 use npyz::{DType, Deserialize, NpyFile, Order, TypeChar};
 
+use crate::args::MAX_SLOTS;
 use crate::failure::{Failure, Result};
 
 const HOW_TO_SAVE: &str = "save the ids with numpy.save";
@@ -20,18 +22,17 @@ pub struct Recording {
 
 impl Recording {
     pub fn read(path: &Path) -> Result<Self> {
-        fs::read(path)
+        File::open(path)
             .map_err(|error| format!("{error}; check the path given to --routing"))
-            .and_then(|bytes| Self::parse(&bytes))
+            .and_then(|file| Self::parse(BufReader::new(file)))
             .map_err(|reason| Failure::new(format_args!("{}: {reason}", path.display())))
     }
 
-    fn parse(bytes: &[u8]) -> std::result::Result<Self, String> {
-        if bytes.starts_with(b"PK") {
+    fn parse(mut file: impl BufRead) -> std::result::Result<Self, String> {
+        if file.fill_buf().map_err(|error| error.to_string())?.starts_with(b"PK") {
             return Err(format!("this is a zip archive, as from numpy.savez; {HOW_TO_SAVE}"));
         }
-        let mut data = bytes;
-        let header = npyz::NpyHeader::from_reader(&mut data)
+        let header = npyz::NpyHeader::from_reader(&mut file)
             .map_err(|error| format!("this is not a .npy file ({error}); {HOW_TO_SAVE}"))?;
         let shape: Vec<usize> = header.shape().iter().map(|&length| length as usize).collect();
         let (ranks, tokens, topk) = match shape[..] {
@@ -63,8 +64,15 @@ impl Recording {
                 return Err(format!("the dtype is {dtype}; use an integer type, such as int32"));
             }
         };
-        let needed = shape.iter().try_fold(size, |bytes, &length| bytes.checked_mul(length));
-        if needed.is_none_or(|needed| needed > data.len()) {
+        let slots = shape.iter().fold(1_usize, |slots, &length| slots.saturating_mul(length));
+        if slots > MAX_SLOTS {
+            return Err(format!(
+                "the shape {shape:?} holds over {MAX_SLOTS} ids; save fewer tokens"
+            ));
+        }
+        let (needed, mut data) = (slots * size, Vec::new());
+        file.take(needed as u64).read_to_end(&mut data).map_err(|error| error.to_string())?;
+        if data.len() < needed {
             return Err(format!(
                 "the file is truncated: {} bytes of data do not fill the shape {shape:?}; \
                  save or copy it again",
@@ -73,7 +81,7 @@ impl Recording {
         }
 
         let order = header.order();
-        let mut ids = decode(NpyFile::with_header(header, data))?;
+        let mut ids = decode(NpyFile::with_header(header, &data[..]))?;
         if order == Order::Fortran {
             let ranks = ranks.unwrap_or(1);
             let stored_at = |index: usize| {
@@ -118,8 +126,8 @@ mod tests {
         let header =
             format!("{{'descr': '{descr}', 'fortran_order': {fortran_order}, 'shape': {shape}}}\n");
         let length = (header.len() as u16).to_le_bytes();
-        Recording::parse(&[b"\x93NUMPY\x01\x00", &length[..], header.as_bytes(), data].concat())
-            .unwrap()
+        let file = [b"\x93NUMPY\x01\x00", &length[..], header.as_bytes(), data].concat();
+        Recording::parse(&file[..]).unwrap()
     }
 
     #[test]

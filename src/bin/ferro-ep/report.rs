@@ -50,6 +50,7 @@ pub struct Report {
     prints: bool,
     json: bool,
     columns: Vec<Column>,
+    records: usize,
     /// Drawn on stderr, if that is a terminal, and never while calls are timed.
     progress: ProgressBar,
 }
@@ -65,17 +66,30 @@ impl Report {
             prints: team.leads(),
             json,
             columns: [&CONFIGURATION, results].concat(),
+            records,
             progress: progress.with_style(style).with_finish(ProgressFinish::AndClear),
         }
     }
 
+    /// Without a terminal, as under mpirun, a table's own lines show the progress.
     pub fn working_on(&self, activity: &str) {
         self.progress.set_message(activity.to_owned());
+        if self.prints && self.json && self.progress.is_hidden() {
+            to_stderr(format_args!(
+                "[{}/{}] {activity}",
+                self.progress.position() + 1,
+                self.records
+            ));
+        }
     }
 
     pub fn begin(&self, title: &str) -> Result<()> {
         let heading = self.line(|name| name.into());
-        if self.json { Ok(()) } else { self.print(format_args!("{title}\n\n{heading}")) }
+        if self.json {
+            Ok(())
+        } else {
+            self.print(format_args!("{title}\n\n{}  {heading}", self.counter("done")))
+        }
     }
 
     pub fn add(&self, record: &Record) -> Result<()> {
@@ -85,7 +99,9 @@ impl Report {
         if self.json {
             return self.print(Value::Object(fields));
         }
-        self.print(self.line(|name| fields.get(name).cloned().unwrap_or_default()))
+        let counter = self.counter(&format!("{}/{}", self.progress.position(), self.records));
+        let line = self.line(|name| fields.get(name).cloned().unwrap_or_default());
+        self.print(format_args!("{counter}  {line}"))
     }
 
     pub fn end(&self, summary: &str) -> Result<()> {
@@ -96,6 +112,11 @@ impl Report {
         if self.prints {
             self.progress.suspend(|| to_stderr(format_args!("warning: {warning}")));
         }
+    }
+
+    fn counter(&self, text: &str) -> String {
+        let width = 2 * self.records.to_string().len() + 1;
+        format!("{text:>0$}", width.max("done".len()))
     }
 
     fn line(&self, value: impl Fn(&str) -> Value) -> String {

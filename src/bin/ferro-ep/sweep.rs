@@ -35,7 +35,6 @@ pub fn run(
     let configurations = job.budgets.len() * workloads.len() * job.memories.len();
     let report = Report::new(team, job.json, columns, configurations);
     for (pass, &sms) in job.budgets.iter().enumerate() {
-        report.working_on("setting up");
         let config = job.config.clone().sms(sms).heap_bytes(heap_bytes).build()?;
         team.barrier()?;
         let mut buffer = Buffer::new(team.group, &config)?;
@@ -71,7 +70,8 @@ pub fn run(
 /// Linux grants memory that it does not have, and kills the process that then touches it.
 fn check_host_memory(team: &Team, job: &Job, workloads: &[Workload]) -> Result<()> {
     let tensors = workloads.iter().map(Workload::least_bytes).max().unwrap_or(0);
-    let own = if job.backend == Backend::Host { tensors } else { 0 };
+    let stored: usize = workloads.iter().map(Workload::stored_bytes).sum();
+    let own = if job.backend == Backend::Host { tensors + stored } else { 0 };
     // The host backend's ranks are all on one host.
     let needed: usize = team.gather(own)?.iter().sum();
     let meminfo = fs::read_to_string("/proc/meminfo").unwrap_or_default();

@@ -77,9 +77,14 @@ impl Workload {
         Self { case: case.clone(), input, expected }
     }
 
-    /// Keeps an expected output that costs more to compute again than to read.
+    /// The expected output is kept if it costs more to compute again than to read.
+    pub fn stored_bytes(&self) -> usize {
+        let is_costly = self.case.op == Op::Combine || self.case.payload == Payload::Fp8Fused;
+        if is_costly { self.expected.bytes() } else { 0 }
+    }
+
     pub fn store_expected(&mut self) -> Result<()> {
-        if self.case.op == Op::Combine || self.case.payload == Payload::Fp8Fused {
+        if self.stored_bytes() > 0 {
             self.expected = self.expected.try_map(Table::stored).map_err(|_| {
                 Failure::new("the oracle ran out of memory; lower --tokens or --hidden")
             })?;
