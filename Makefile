@@ -1,6 +1,7 @@
 # Every target first installs what is missing: see scripts/setup.
 
 CARGO ?= cargo
+TARGET := $(or $(CARGO_TARGET_DIR),target)
 
 .PHONY: build run test lint bench gpu-suite setup
 
@@ -15,6 +16,7 @@ run: build
 # All that needs no GPU. The tests that need one show as ignored.
 test: lint
 	$(CARGO) test --locked
+	mpirun --allow-run-as-root --oversubscribe -n 3 $(TARGET)/debug/examples/moe_layer
 
 lint: setup
 	scripts/setup lint
