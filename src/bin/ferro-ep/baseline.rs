@@ -4,6 +4,10 @@
 //! same threads, and one row for each token and rank. It does less, since it sends no ids or
 //! weights, and the oracle judges it all the same.
 
+use std::sync::mpsc::{self, RecvTimeoutError, SyncSender};
+use std::time::Duration;
+use std::{process, thread};
+
 use ferro_ep::bf16;
 use mpi::Count;
 use mpi::datatype::{Partition, PartitionMut};
@@ -12,10 +16,10 @@ use mpi::traits::CommunicatorCollectives;
 use rayon::prelude::*;
 
 use crate::args::{Op, Payload, RowOrder};
-use crate::failure::Result;
+use crate::failure::{Failure, Result};
 use crate::oracle::table::POISON;
 use crate::oracle::verify;
-use crate::team::Team;
+use crate::team::{Team, patience};
 use crate::timing;
 use crate::workload::Workload;
 
@@ -39,6 +43,7 @@ pub fn seconds_per_call(
     world: &SimpleCommunicator,
     workload: &Workload,
     repeats: Option<usize>,
+    timeout: Duration,
 ) -> Result<f64> {
     let (table, expected) = (&workload.input.data, &workload.expected.data);
     let row_words = table.row_bytes() / size_of::<Word>();
@@ -52,6 +57,8 @@ pub fn seconds_per_call(
     let owners = (0..team.size() as u32).flat_map(|rank| vec![rank; experts_of(rank)]).collect();
     let mut exchange = Exchange::new(world, team.size(), owners, routes.topk, row_words);
     team.barrier()?;
+    // Later than the program's own exchanges give up, since those can name the missing rank.
+    let heartbeat = watchdog(2 * patience(timeout))?;
     exchange.route(ids);
     let mut run = |output: &mut [Word]| match workload.case.op {
         Op::Dispatch => exchange.dispatch(ids, &input, output),
@@ -60,9 +67,32 @@ pub fn seconds_per_call(
     run(&mut output);
     verify::host_rows("the output of MPI_Alltoallv", bytemuck::cast_slice(&output), 0, expected)?;
     timing::seconds_per_call(team, repeats, |calls| {
-        (0..calls).for_each(|_| run(&mut output));
+        for _ in 0..calls {
+            run(&mut output);
+            let _ = heartbeat.try_send(());
+        }
         Ok(())
     })
+}
+
+/// Ends the process if the sender stays silent for `limit`, since MPI's collectives never give up.
+fn watchdog(limit: Duration) -> Result<SyncSender<()>> {
+    let (heartbeat, beats) = mpsc::sync_channel(1);
+    let watch = move || {
+        // Sleeping between beats keeps this thread off the cores that are being timed.
+        let end = loop {
+            thread::sleep(Duration::from_secs(1));
+            if let Err(end) = beats.recv_timeout(limit) {
+                break end;
+            }
+        };
+        if end == RecvTimeoutError::Timeout {
+            let cause = format!("MPI_Alltoallv did not finish within {limit:?}");
+            Failure::new(format_args!("{cause}; check that every rank is alive")).print();
+            process::exit(1);
+        }
+    };
+    thread::Builder::new().spawn(watch).map(|_| heartbeat).map_err(Failure::new)
 }
 
 /// How a buffer divides among the ranks, in words.

@@ -64,7 +64,8 @@ pub fn run(team: &Team, job: &Job, repeats: Option<usize>) -> Result<()> {
             ("time_sliced", json!(machine.time_sliced)),
         ];
         if let Some(world) = rival.filter(|_| baseline::covers(trial.workload)) {
-            let theirs = baseline::seconds_per_call(team, world, trial.workload, repeats)?;
+            let theirs =
+                baseline::seconds_per_call(team, world, trial.workload, repeats, job.timeout)?;
             record.push(("alltoallv_us", json!(rounded(theirs * 1e6))));
             record.push(("speedup", json!(rounded(theirs / seconds))));
         }

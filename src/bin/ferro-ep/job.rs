@@ -1,6 +1,7 @@
 //! Turns flags and a routing file into the configurations to run.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use ferro_ep::{Backend, Config, ConfigBuilder};
 
@@ -40,6 +41,7 @@ pub struct Job {
     pub budgets: Vec<Option<usize>>,
     pub config: ConfigBuilder,
     pub backend: Backend,
+    pub timeout: Duration,
     pub json: bool,
 }
 
@@ -111,6 +113,7 @@ impl Job {
             budgets: or_default(&budgets, &[None]),
             config,
             backend,
+            timeout: args.group.timeout(),
             json: args.group.json,
         })
     }

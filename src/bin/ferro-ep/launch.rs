@@ -11,7 +11,7 @@ use ferro_ep::memory::Device;
 use crate::Task;
 use crate::args::{Cli, DEFAULT_TIMEOUT_MS};
 use crate::failure::{Failure, Reach, Result};
-use crate::team::Team;
+use crate::team::{Team, patience};
 
 /// The most hardware queues that a CUDA context can have.
 const CUDA_QUEUES: &str = "32";
@@ -56,8 +56,9 @@ impl Launcher {
             return finish(Err(Failure::new("MPI was initialised before the program began")));
         };
         let world = universe.world();
-        let timeout_ms = cli.as_ref().map_or(DEFAULT_TIMEOUT_MS, |cli| cli.group().timeout_ms);
-        let group = MpiGroup::new(&world, patience(timeout_ms));
+        let default_timeout = Duration::from_millis(DEFAULT_TIMEOUT_MS);
+        let timeout = cli.as_ref().map_or(default_timeout, |cli| cli.group().timeout());
+        let group = MpiGroup::new(&world, patience(timeout));
         let team = Team { group: &group, world: Some(&world) };
         if team.size() != self.size {
             return self.refuse_foreign_world(team.size());
@@ -139,19 +140,13 @@ fn run_threads(cli: &Cli) -> Result<()> {
                 Failure::new(format_args!("cannot start {ranks} threads: {error}; lower --ranks"))
             })
         };
-        let groups = ThreadGroup::create(ranks, patience(cli.group().timeout_ms));
+        let groups = ThreadGroup::create(ranks, patience(cli.group().timeout()));
         let threads = groups.into_iter().map(start).collect::<Result<Vec<_>>>()?;
         let outcomes: Vec<_> = threads.into_iter().map(|thread| thread.join()).collect();
         outcomes.into_iter().try_for_each(|outcome| {
             outcome.unwrap_or_else(|_| Err(Failure::new("a rank panicked; please report this")))
         })
     })
-}
-
-/// The deadline of set-up exchanges. It outlasts the library's, so that a rank which timed out
-/// can still tell the others, and it allows for the oracle's uneven work.
-fn patience(timeout_ms: u64) -> Duration {
-    2 * Duration::from_millis(timeout_ms) + Duration::from_secs(15)
 }
 
 fn finish(outcome: Result<()>) -> ExitCode {

@@ -5,12 +5,20 @@
 //! Put a [`barrier`](Team::barrier) between a local step that can fail and a collective of the
 //! library.
 
+use std::time::Duration;
+
 use ferro_ep::group::Bootstrap;
 use mpi::topology::SimpleCommunicator;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::failure::{Failure, Reach, Result};
+
+/// The deadline of an exchange. It outlasts the library's `timeout`, so that a rank which timed out
+/// can still tell the others, and it allows for the oracle's uneven work.
+pub fn patience(timeout: Duration) -> Duration {
+    2 * timeout + Duration::from_secs(15)
+}
 
 /// One rank's view of the job.
 pub struct Team<'a> {
