@@ -10,6 +10,8 @@ enum Limit {
   MAX_REGIONS = 64,      /* the heap, then registrations */
   MAX_RING_CHUNKS = 128, /* chunks in flight between two ranks */
   MAX_WARPS = 16,
+  MAX_ROUTE_BLOCKS = 32,
+  ROUTE_STATIC_BYTES = 6400, /* shared memory that routing takes beside its bins */
   SLAB_BYTES = 14336, /* shared memory of one warp */
   SLAB_STAGES = 4,    /* pieces of a slab that a sum keeps in flight */
   FP8_BLOCK = 128,
@@ -112,6 +114,7 @@ struct __attribute__((aligned(128))) Signals {
 /* Private to the owner. */
 struct __attribute__((aligned(128))) Control {
   uint32_t arrivals, departures, tickets;
+  uint32_t parts_counted, parts_placed;
   uint32_t first_bad_slot; /* complemented, so that 0 means none */
   uint32_t chunk_jobs[MAX_RING_CHUNKS];
   uint64_t completed_calls;
@@ -136,10 +139,9 @@ struct WindowHeader {
 struct WindowLayout {
   uint64_t from_homes, from_experts; /* u64[MAX_RING_CHUNKS][ranks] */
   uint64_t counts;                   /* u32[ranks][bins] */
-  uint64_t bases;                    /* u32[bins], private */
   uint64_t outbox;                   /* Entry[], or the floats that return along them */
   uint64_t ring;
-  uint64_t block_counts; /* u32[blocks][bins], private */
+  uint64_t part_counts; /* u32[MAX_ROUTE_BLOCKS][bins], private */
 };
 
 /* ---- Reports: how a kernel fails without trapping ---- */

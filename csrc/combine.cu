@@ -28,9 +28,9 @@ struct Combine {
 
     if (lanes_where(summed)) {
       const Addend addend{summed ? row : 0, weight(entry.weight), leads_sum ? to : 0};
-      sum_rows<kScalar>(slab, addend, row_bytes(), nullptr, 0, policy_once(call), policy_reread(call));
+      sum_rows<kScalar>(slab, addend, row_bytes(), nullptr, 0, ptx::evict_first(), ptx::evict_last());
     }
-    copy_rows(slab, copied ? row : 0, lane(), to, row_bytes(), policy_once(call), policy_reread(call));
+    copy_rows(slab, copied ? row : 0, lane(), to, row_bytes(), ptx::evict_first(), ptx::evict_last());
   }
 
   DEVICE void tokens(const TokenLane& mine) {
@@ -55,12 +55,20 @@ struct Combine {
     if (mine.has_token && lane() == highest(mine.position.token_lanes)) {
       addend.to = row_at(call.tokens, mine.token, row_bytes());
     }
-    sum_rows<kScalar>(slab, addend, row_bytes(), call.biases, call.tokens, policy_once(call),
-                      policy_final(call));
-    if (call.tune & 8) {
-      for (uint32_t lanes = lanes_where(in_ring); lanes; lanes &= lanes - 1) {
-        const uint64_t row = from_lane(lowest(lanes), addend.from);
-        for (uint32_t i = lane() * 128; i < row_bytes(); i += 32 * 128) ptx::discard_line(row + i);
+    // Rows that pass through make way in L2 for those in the ring, if there are any.
+    const uint64_t policy = serves(peer_table()[call.rank]) ? ptx::evict_first() : ptx::evict_normal();
+    sum_rows<kScalar>(slab, addend, row_bytes(), call.biases, call.tokens, policy, ptx::evict_first());
+    discard(lanes_where(in_ring), addend.from);
+  }
+
+  // Drops these lanes' spent rows of the ring from L2, which then need not write them to memory.
+  DEVICE void discard(uint32_t lanes, uint64_t row) {
+    if (lanes) slab.acquire();
+    for (; lanes; lanes &= lanes - 1) {
+      const uint64_t start = from_lane(lowest(lanes), row);
+#pragma unroll 1
+      for (uint32_t i = lane() * kLineBytes; i < row_bytes(); i += 32 * kLineBytes) {
+        ptx::discard_line(start + i);
       }
     }
   }

@@ -9,11 +9,14 @@
 #define KERNEL(name, threads) \
   extern "C" __global__ void __launch_bounds__(threads, 1) name(const __grid_constant__ Call call)
 
+constexpr uint32_t kNone = ~0u;
 constexpr uint32_t kVectorBytes = 16;
+constexpr uint32_t kLineBytes = 128;
 constexpr uint32_t kWarpBytes = 32 * kVectorBytes;
 
 DEVICE uint32_t lane() { return threadIdx.x % 32; }
 DEVICE uint32_t warp() { return threadIdx.x / 32; }
+DEVICE uint32_t warps() { return blockDim.x / 32; }
 DEVICE uint32_t grid_thread() { return blockIdx.x * blockDim.x + threadIdx.x; }
 DEVICE uint32_t grid_threads() { return gridDim.x * blockDim.x; }
 DEVICE uint32_t lanes_below(uint32_t index) { return (1u << index) - 1; }
@@ -23,13 +26,51 @@ DEVICE uint32_t highest(uint32_t lanes) { return 31 - __clz(lanes); }
 DEVICE bool is_among(uint32_t lanes) { return lanes >> lane() & 1; }
 DEVICE uint32_t lanes_where(bool condition) { return __ballot_sync(kAllLanes, condition); }
 
+// This lane's group, given the last lane of each. Lanes after them all form one more.
+DEVICE uint32_t group_of(uint32_t leaders) {
+  const uint32_t earlier = leaders & lanes_below(lane()), later = leaders ^ earlier;
+  return (later ^ (later - 1)) & ~(earlier ? lanes_through(highest(earlier)) : 0);
+}
+
 template <class T>
 DEVICE T from_lane(uint32_t index, T value) {
   return __shfl_sync(kAllLanes, value, index);
 }
 
+DEVICE uint32_t inclusive_sum(uint32_t value) {
+#pragma unroll
+  for (uint32_t distance = 1; distance < 32; distance *= 2) {
+    const uint32_t earlier = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane() >= distance) value += earlier;
+  }
+  return value;
+}
+
 DEVICE uint32_t div_ceil(uint32_t value, uint32_t by) { return (value + by - 1) / by; }
 DEVICE uint32_t round_up(uint32_t value, uint32_t to) { return div_ceil(value, to) * to; }
+
+struct Range {
+  uint32_t first, end;
+
+  DEVICE Range part(uint32_t index, uint32_t parts) const {
+    const uint32_t size = div_ceil(end - first, parts);
+    return {min(end, first + index * size), min(end, first + (index + 1) * size)};
+  }
+};
+
+// The block's threads, or the warp's lanes, share the indices below `count`. These loops mostly
+// run once, so unrolling them would only add code to fetch.
+template <class Visit>
+DEVICE void each_thread(uint32_t count, Visit visit) {
+#pragma unroll 1
+  for (uint32_t index = threadIdx.x; index < count; index += blockDim.x) visit(index);
+}
+
+template <class Visit>
+DEVICE void each_lane(uint32_t count, Visit visit) {
+#pragma unroll 1
+  for (uint32_t index = lane(); index < count; index += 32) visit(index);
+}
 
 DEVICE uint64_t row_at(uint64_t base, uint32_t row, uint64_t bytes) { return base + row * bytes; }
 

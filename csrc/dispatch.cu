@@ -28,7 +28,7 @@ struct Plane {
 // One lane's part in copying a group's row.
 struct Move {
   Strided from, to;
-  bool read_again;  // what the lane stores
+  uint64_t policy;  // of the store
 };
 
 template <bool kBulk, Mode kMode>
@@ -78,14 +78,14 @@ struct Dispatch {
         quantize<decltype(scalar)::value>(from, leader, row, scale.to);
       });
     } else {
-      copy(row, scale, leader, policy_once(call));
+      copy(row, scale, leader, ptx::evict_normal());
     }
   }
 
   DEVICE void entries(uint32_t home, const EntryLane& mine) {
     const Move row = receive(rows(), home, mine);
     // Other ranks may yet pull the same row.
-    const uint64_t policy = own().rows ? policy_once(call) : ptx::evict_normal();
+    const uint64_t policy = own().rows && !(call.tune & 256) ? ptx::evict_first() : ptx::evict_normal();
     if constexpr (kBackward) {
       with_scalar(call.token_scalar, [&](auto scalar) {
         weigh<decltype(scalar)::value>(home, mine, row, policy);
@@ -116,13 +116,14 @@ struct Dispatch {
   DEVICE Move send(const Plane& plane, const Scales& input, const TokenLane& mine) {
     const Slot& slot = mine.slot;
     const uint64_t output = plane.pushed_to(peer_table()[slot.rank]);
-    Move move{};
+    Move move{{}, {}, ptx::evict_first()};
     bool pulled = false;
     if (slot.rank == call.rank && !kBackward) {
       if (has_row(slot.flags)) move.to = plane.output_row(slot.row);
     } else if ((slot.flags & SLOT_LAST) && output) {
       move.to = {row_at(output, slot.row, plane.bytes), plane.unit};
-      move.read_again = kBackward || (call.plan.expert_major && !(slot.flags & SLOT_ALONE));
+      const bool read_again = kBackward || (call.plan.expert_major && !(slot.flags & SLOT_ALONE));
+      if (read_again) move.policy = ptx::evict_last(call.tune & 255 ? (call.tune & 255) / 100.f : 1.f);
       if (slot.rank != call.rank) remote_bytes += plane.bytes;
     } else if (slot.flags & SLOT_LAST) {
       pulled = !plane.pulled_from(own());
@@ -130,7 +131,7 @@ struct Dispatch {
     // One of the lanes that have nothing to push stages the token.
     if (lane() == lowest(lanes_where(pulled) & mine.position.token_lanes)) {
       move.to = {ring_slot(call, call.window, mine.token) + plane.ring_offset, plane.unit};
-      move.read_again = true;
+      move.policy = ptx::evict_normal();
     }
     if (lanes_where(move.to.address) & mine.position.token_lanes) {
       move.from = {row_at(input.address, mine.token, input.row_stride), input.column_stride};
@@ -142,7 +143,7 @@ struct Dispatch {
     const Entry& entry = mine.entry;
     const Peer& source = peer_table()[home];
     const bool pushed = plane.pushed_to(own()), last = entry.flags & SLOT_LAST;
-    Move move{};
+    Move move{{}, {}, ptx::evict_first()};
     if (has_row(entry.flags) && (kBackward || !(pushed && last))) {
       move.to = plane.output_row(entry.row);
     }
@@ -158,10 +159,6 @@ struct Dispatch {
     return move;
   }
 
-  DEVICE uint64_t store_policy(const Move& move) const {
-    return move.read_again ? policy_reread(call) : policy_final(call);
-  }
-
   DEVICE void copy(const Move& row, const Move& scale, uint32_t leader, uint64_t load_policy) {
     if (scales().bytes) {
       with_unit(call.scale_unit, [&](auto unit) {
@@ -169,14 +166,14 @@ struct Dispatch {
       });
     }
     copy_rows(slab, row.from.address, leader, row.to.address, rows().bytes, load_policy,
-              store_policy(row));
+              row.policy);
   }
 
   template <Scalar kScalar>
   DEVICE void quantize(uint64_t from, uint32_t leader, const Move& row, Strided scale) {
     constexpr uint32_t kElementBytes = kVectorBytes / Vector<kScalar>::kSize;
     const uint32_t word_channels = FP8_BLOCK * (call.quantize == QUANTIZE_UE8M0 ? 4 : 1);
-    stream_rows(slab, from, leader, call.token_bytes, policy_once(call), [&](const Piece& piece) {
+    stream_rows(slab, from, leader, call.token_bytes, ptx::evict_normal(), [&](const Piece& piece) {
       const uint32_t first = piece.start / kElementBytes, count = piece.bytes / kElementBytes;
       uint32_t words = 0;
       for (uint32_t lanes = piece.leaders; lanes; lanes &= lanes - 1) {
@@ -185,7 +182,7 @@ struct Dispatch {
       }
       slab.hand_over();
       const uint64_t to = row.to.address;
-      slab.store(piece.present && to ? to + first : 0, piece.offset, count, store_policy(row));
+      slab.store(piece.present && to ? to + first : 0, piece.offset, count, row.policy);
       const uint64_t scale_to = scale.address + first / word_channels * scale.stride;
       scatter_scales<uint32_t>(slab.data(0), piece.offset + count,
                                {piece.present && scale.address ? scale_to : 0, scale.stride}, words);

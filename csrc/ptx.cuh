@@ -74,16 +74,19 @@ DEVICE uint64_t evict_normal() {
   return policy;
 }
 
-DEVICE uint64_t evict_last() {
+DEVICE uint64_t evict_last(float fraction = 1) {
   uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+  asm("createpolicy.fractional.L2::evict_last.L2::evict_first.b64 %0, %1;" : "=l"(policy) : "f"(fraction));
   return policy;
 }
 
-DEVICE void store_vector(uint64_t to, uint4 value, uint64_t policy) {
-  asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(to),
-               "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "l"(policy)
-               : "memory");
+DEVICE void store_vector_if(bool wanted, uint64_t to, uint4 value, uint64_t policy) {
+  asm volatile(
+      "{ .reg .pred p;\n"
+      "setp.ne.u32 p, %6, 0;\n"
+      "@p st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5; }" ::"l"(to),
+      "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "l"(policy), "r"(uint32_t(wanted))
+      : "memory");
 }
 
 DEVICE void discard_line(uint64_t line) {

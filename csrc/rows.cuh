@@ -66,58 +66,55 @@ DEVICE void sum_rows(Slab<kBulk>& slab, Addend mine, uint32_t row_bytes, const u
   constexpr uint32_t kPieceBytes = SLAB_BYTES / SLAB_STAGES, kVectors = kPieceBytes / kWarpBytes;
   const uint32_t addends = lanes_where(mine.from), leaders = lanes_where(mine.to);
 
-  // The loads run ahead of the sums, in the same order: group, piece, addend.
-  uint32_t unloaded = addends, group = 0, left = 0, load_start = row_bytes;
-  const auto load_next = [&](uint32_t stage) {
-    if (!left) {
-      load_start += kPieceBytes;
-      if (load_start >= row_bytes) {
-        if (!unloaded) return;
-        group = unloaded & lanes_through(lowest(leaders & ~lanes_below(lowest(unloaded))));
-        unloaded &= ~group;
-        load_start = 0;
-      }
-      left = group;
+  // Pieces take turns in the order group, column, addend. Each lane knows its own next turn.
+  const uint32_t group = group_of(leaders);
+  const uint32_t period = __popc(addends & group);
+  uint32_t turn = __popc(addends & lanes_below(lowest(group))) * div_ceil(row_bytes, kPieceBytes) +
+                  __popc(addends & group & lanes_below(lane()));
+  if (!mine.from) turn = kNone;
+  uint32_t unloaded = row_bytes;
+  const auto load = [&](uint32_t now) {
+    const uint32_t stage = now % SLAB_STAGES, bytes = min(kPieceBytes, unloaded);
+    slab.load_one(stage, turn == now, mine.from, stage * kPieceBytes, bytes, load_policy);
+    if (turn == now) {
+      mine.from += kPieceBytes;
+      unloaded -= bytes;
+      turn = unloaded ? turn + period : kNone;
     }
-    const uint32_t bytes = min(kPieceBytes, row_bytes - load_start);
-    slab.load(stage, left & -left, mine.from + load_start, stage * kPieceBytes, bytes, load_policy);
-    left &= left - 1;
   };
   slab.reclaim();
 #pragma unroll 1
-  for (uint32_t stage = 0; stage < SLAB_STAGES; ++stage) load_next(stage);
+  for (uint32_t now = 0; now < SLAB_STAGES; ++now) load(now);
 
-  uint32_t stage = 0, unsummed = addends;
+  uint32_t now = 0, unsummed = addends;
   for (uint32_t pending = leaders; pending; pending &= pending - 1) {
     const uint32_t terms = unsummed & lanes_through(lowest(pending));
-    const uint64_t to = from_lane(lowest(pending), mine.to);
+    const uint64_t to = from_lane(lowest(pending), mine.to) + lane() * kVectorBytes;
     unsummed &= ~terms;
-    for (uint32_t start = lane() * kVectorBytes; start - lane() * kVectorBytes < row_bytes;
-         start += kPieceBytes) {
+    for (uint32_t start = 0; start < row_bytes; start += kPieceBytes) {
+      const auto inside = [&](uint32_t v) {
+        return v * kWarpBytes + lane() * kVectorBytes < row_bytes - start;
+      };
       Vector<kScalar> sums[kVectors] = {};
 #pragma unroll 1
       for (uint32_t i = 0; biases && i < 2 && biases[i]; ++i) {
-        const uint64_t bias = biases[i] + (to - bias_origin) + start;
+        const uint4* bias = at<uint4>(biases[i] + (to - bias_origin) + start);
 #pragma unroll
-        for (uint32_t v = 0; v < kVectors; ++v) {
-          if (start + v * kWarpBytes < row_bytes) sums[v].add(1, *at<uint4>(bias + v * kWarpBytes));
-        }
+        for (uint32_t v = 0; v < kVectors; ++v) sums[v].add(1, inside(v) ? bias[v * 32] : uint4{});
       }
-      for (uint32_t rest = terms; rest; rest &= rest - 1) {
+      for (uint32_t rest = terms; rest; rest &= rest - 1, ++now) {
         const float weight = from_lane(lowest(rest), mine.weight);
-        const uint4* piece = slab.template data<uint4>(stage * kPieceBytes) + lane();
-        slab.await_load(stage);
+        const uint4* piece = slab.template data<uint4>(now % SLAB_STAGES * kPieceBytes) + lane();
+        slab.await_load(now % SLAB_STAGES);
         // Past the end of a row this adds stale bytes, which are never stored.
 #pragma unroll
         for (uint32_t v = 0; v < kVectors; ++v) sums[v].add(weight, piece[v * 32]);
         slab.hand_over();
-        load_next(stage);
-        stage = (stage + 1) % SLAB_STAGES;
+        load(now + SLAB_STAGES);
       }
 #pragma unroll
       for (uint32_t v = 0; v < kVectors; ++v) {
-        const uint32_t offset = start + v * kWarpBytes;
-        if (offset < row_bytes) ptx::store_vector(to + offset, sums[v].narrow(), store_policy);
+        ptx::store_vector_if(inside(v), to + start + v * kWarpBytes, sums[v].narrow(), store_policy);
       }
     }
   }

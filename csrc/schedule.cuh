@@ -138,10 +138,8 @@ class Pipeline {
       const uint32_t leaders = lanes_where(entry.flags & SLOT_LAST);
       const uint32_t count = highest(leaders) + 1;
       if (lane() >= count) entry = {};
-      const uint32_t leader = lane() < count ? lowest(leaders & ~lanes_below(lane())) : lane();
-      const uint32_t earlier = leaders & lanes_below(lane());
-      const uint32_t group = lanes_through(leader) & ~(earlier ? lanes_through(highest(earlier)) : 0);
-      work_.entries(home, EntryLane{entry, first + lane(), leader, group});
+      const uint32_t group = group_of(leaders);
+      work_.entries(home, EntryLane{entry, first + lane(), highest(group), group});
       first += count;
       entry = fetch();
     }
@@ -150,7 +148,6 @@ class Pipeline {
     if (!kHomeProduces) slab_.flush();
     __syncwarp();
     if (lane() == 0) {
-      if (kHomeProduces && (call_.tune & 16)) {} else
       ptx::fence_system();
       const uint64_t from_experts = peers_[home].window + flags(call_.layout.from_experts, place);
       ptx::store_relaxed(flag_of(from_experts, call_.rank), tag(chunk));
@@ -215,7 +212,3 @@ DEVICE void run_pipeline(const Call& call) {
 #define PIPELINE_KERNELS PLAIN_KERNEL
 #endif
 
-// TUNE
-DEVICE uint64_t policy_final(const Call& c) { return c.tune & 1 ? ptx::evict_first() : ptx::evict_normal(); }
-DEVICE uint64_t policy_reread(const Call& c) { return c.tune & 2 ? ptx::evict_last() : ptx::evict_normal(); }
-DEVICE uint64_t policy_once(const Call& c) { return c.tune & 4 ? ptx::evict_first() : ptx::evict_normal(); }

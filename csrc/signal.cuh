@@ -5,7 +5,6 @@
 constexpr uint64_t kGreeted = offsetof(WindowHeader, signals.greeted);
 constexpr uint64_t kFinished = offsetof(WindowHeader, signals.finished);
 constexpr uint64_t kSuspect = offsetof(WindowHeader, signals.suspect);
-constexpr uint32_t kNoRank = ~0u;
 
 enum class Verdict : uint32_t {
   Proceed,
@@ -17,7 +16,7 @@ DEVICE uint64_t flag_of(uint64_t flags, uint32_t rank) { return flags + rank * s
 
 DEVICE uint64_t current_epoch(const Call& call) { return control(call).completed_calls + 1; }
 
-// The rank that some rank gave up on, or `kNoRank`.
+// The rank that some rank gave up on, or `kNone`.
 DEVICE uint32_t suspect(const Call& call) { return ptx::load_relaxed(call.window + kSuspect) - 1; }
 
 // Waits until the flag reaches `value`, `patience` has passed, or the word at `alarm` is set.
@@ -42,7 +41,7 @@ DEVICE bool await(const Call& call, uint64_t flags, uint32_t rank, uint64_t valu
   const uint64_t flag = flag_of(call.window + flags, rank);
   if (ptx::load_acquire(flag) >= value) return true;
   if (poll(flag, value, call.timeout_ns, call.window + kSuspect)) return true;
-  if (suspect(call) == kNoRank) ptx::store_relaxed(call.window + kSuspect, rank + 1);
+  if (suspect(call) == kNone) ptx::store_relaxed(call.window + kSuspect, rank + 1);
   return false;
 }
 
@@ -50,6 +49,7 @@ DEVICE bool await(const Call& call, uint64_t flags, uint32_t rank, uint64_t valu
 template <class Filter>
 DEVICE bool await_ranks(const Call& call, uint64_t flags, uint64_t value, Filter wanted) {
   bool arrived = true;
+#pragma unroll 1
   for (uint32_t rank = lane(); rank < call.ranks && arrived; rank += 32) {
     if (wanted(rank)) arrived = await(call, flags, rank, value);
   }
@@ -63,10 +63,10 @@ DEVICE void signal_ranks(const Call& call, uint64_t flags, uint64_t value, Windo
   uint64_t target = lane() < call.ranks ? window(lane()) : 0;
   __syncwarp();
   ptx::fence_system();
-  for (uint32_t rank = lane(); rank < call.ranks; rank += 32) {
+  each_lane(call.ranks, [&](uint32_t rank) {
     if (rank >= 32) target = window(rank);
     if (target) ptx::store_relaxed(flag_of(target + flags, call.rank), value);
-  }
+  });
 }
 
 DEVICE bool await_all(const Call& call, uint64_t flags, uint64_t value) {
@@ -103,9 +103,9 @@ DEVICE const Greeting& greeting_of(const Call& call, uint32_t rank) {
 
 // A greeting also says that this rank's earlier calls are over and its tensors ready.
 DEVICE void greet(const Call& call, uint64_t epoch, const Greeting& greeting) {
-  for (uint32_t rank = lane(); rank < call.ranks; rank += 32) {
+  each_lane(call.ranks, [&](uint32_t rank) {
     header_of(window_of(call, rank)).signals.greetings[call.rank] = greeting;
-  }
+  });
   signal_all(call, kGreeted, epoch);
 }
 
@@ -113,13 +113,13 @@ DEVICE void greet(const Call& call, uint64_t epoch, const Greeting& greeting) {
 DEVICE Verdict hear_greetings(const Call& call, uint64_t epoch, bool speaker) {
   if (!await_all(call, kGreeted, epoch)) return Verdict::Skip;
   uint32_t first = ~0u;
-  for (uint32_t rank = lane(); rank < call.ranks; rank += 32) {
+  each_lane(call.ranks, [&](uint32_t rank) {
     const Greeting theirs = greeting_of(call, rank), model = greeting_of(call, 0);
 #pragma unroll
     for (uint32_t which = 0; which < TERMS; ++which) {
       if (theirs.terms[which] != model.terms[which]) first = min(first, rank * TERMS + which);
     }
-  }
+  });
   first = __reduce_min_sync(kAllLanes, first);
   if (first == ~0u) return Verdict::Proceed;
   const uint32_t rank = first / TERMS, which = first % TERMS;
@@ -133,13 +133,13 @@ DEVICE Verdict hear_greetings(const Call& call, uint64_t epoch, bool speaker) {
 // A warp finds the most rows that any rank lacks.
 template <class Needs>
 DEVICE uint32_t find_overflow(const Call& call, bool speaker, Needs needed) {
-  uint32_t most = 0, worst = kNoRank;
-  for (uint32_t rank = lane(); rank < call.ranks; rank += 32) {
+  uint32_t most = 0, worst = kNone;
+  each_lane(call.ranks, [&](uint32_t rank) {
     const uint32_t lack = needed(rank) - min(needed(rank), greeting_of(call, rank).room_rows);
     if (lack > most) most = lack, worst = rank;
-  }
+  });
   const uint32_t overflow = __reduce_max_sync(kAllLanes, most);
-  worst = __reduce_min_sync(kAllLanes, most == overflow ? worst : kNoRank);
+  worst = __reduce_min_sync(kAllLanes, most == overflow ? worst : kNone);
   if (overflow && speaker && lane() == 0) {
     report(call, FAULT_BUDGET, worst, needed(worst), greeting_of(call, worst).room_rows);
   }
@@ -166,17 +166,17 @@ DEVICE Verdict open_call(const Call& call, uint64_t epoch, Peer* peers) {
   Verdict verdict = hear_greetings(call, epoch, speaker);
   if (verdict != Verdict::Proceed) return verdict;
 
-  uint32_t unrouted = kNoRank;
-  for (uint32_t rank = lane(); rank < call.ranks; rank += 32) {
+  uint32_t unrouted = kNone;
+  each_lane(call.ranks, [&](uint32_t rank) {
     const Greeting theirs = greeting_of(call, rank);
     peers[rank] = {window_of(call, rank), resolve(call, rank, theirs.rows_place),
                    resolve(call, rank, theirs.scales_place),
                    resolve(call, rank, theirs.tokens_place), theirs.tokens};
     if (theirs.unrouted) unrouted = min(unrouted, rank);
-  }
+  });
   unrouted = __reduce_min_sync(kAllLanes, unrouted);
   const auto needed = [&](uint32_t rank) { return greeting_of(call, rank).needed_rows; };
-  if (unrouted != kNoRank) {
+  if (unrouted != kNone) {
     if (speaker && lane() == 0) report(call, FAULT_UNROUTED, unrouted, 0);
     verdict = Verdict::Skip;
   } else if (find_overflow(call, speaker, needed)) {
@@ -202,9 +202,9 @@ DEVICE bool is_last_block(const Call& call) {
 // are alarmed, give up at once, and answer here.
 static __device__ __noinline__ void roll_call(const Call& call, uint64_t epoch) {
   const uint32_t blamed = from_lane(0, suspect(call));
-  for (uint32_t rank = lane(); rank < call.ranks; rank += 32) {
+  each_lane(call.ranks, [&](uint32_t rank) {
     ptx::store_relaxed(window_of(call, rank) + kSuspect, blamed + 1);
-  }
+  });
   signal_all(call, kFinished, epoch);
   const uint64_t patience = min(call.timeout_ns, uint64_t(ROLL_CALL_NS));
   const uint64_t deadline = ptx::now_ns() + patience;
@@ -226,19 +226,26 @@ static __device__ __noinline__ void roll_call(const Call& call, uint64_t epoch) 
   }
 }
 
+DEVICE bool is_calm(const Call& call) { return !lanes_where(suspect(call) != kNone); }
+
+// A warp waits until all ranks have finished. A rank that fails sets the alarm and then its flag,
+// so the flags alone prove nothing.
+DEVICE bool await_finish(const Call& call, uint64_t epoch) {
+  return await_all(call, kFinished, epoch) && is_calm(call);
+}
+
+// The last warp of a grid ends the call.
+DEVICE void conclude(const Call& call, uint64_t epoch, bool succeeded) {
+  if (!succeeded) return roll_call(call, epoch);
+  if (lane() == 0) control(call).completed_calls = epoch;
+}
+
 // Every thread closes the call. The kernel ends only when no peer still uses this rank's tensors.
 DEVICE void close_call(const Call& call, uint64_t epoch) {
   if (!is_last_block(call)) return;
-  // A rank that fails sets the alarm before its flag, so the flags alone prove nothing.
-  const auto calm = [&] { return !lanes_where(suspect(call) != kNoRank); };
-  if (calm()) {
-    signal_all(call, kFinished, epoch);
-    if (await_all(call, kFinished, epoch) && calm()) {
-      if (lane() == 0) control(call).completed_calls = epoch;
-      return;
-    }
-  }
-  roll_call(call, epoch);
+  const bool calm = is_calm(call);
+  if (calm) signal_all(call, kFinished, epoch);
+  conclude(call, epoch, calm && await_finish(call, epoch));
 }
 
 // Runs `work` in every thread between the opening and the close of a call on a routed plan.

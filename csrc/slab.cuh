@@ -5,11 +5,11 @@
 
 // A block's shared memory is its slabs, then their barriers, then a `Peer` for each rank.
 DEVICE uint64_t* slab_barriers() {
-  return reinterpret_cast<uint64_t*>(dynamic_shared() + blockDim.x / 32 * SLAB_BYTES);
+  return reinterpret_cast<uint64_t*>(dynamic_shared() + warps() * SLAB_BYTES);
 }
 
 DEVICE Peer* peer_table() {
-  return reinterpret_cast<Peer*>(slab_barriers() + blockDim.x / 32 * SLAB_STAGES);
+  return reinterpret_cast<Peer*>(slab_barriers() + warps() * SLAB_STAGES);
 }
 
 template <bool kBulk>
@@ -38,6 +38,18 @@ class Slab {
         ptx::load_vector_async(vector, address);
       });
       ptx::arrive_after_async_loads(barriers_ + stage);
+    }
+  }
+
+  // As `load`, for at most one lane.
+  DEVICE void load_one(uint32_t stage, bool mine, uint64_t from, uint32_t offset, uint32_t bytes,
+                       uint64_t policy) {
+    if constexpr (kBulk) {
+      if (!mine) return;
+      ptx::arrive_expecting(barriers_ + stage, bytes);
+      ptx::bulk_load(data(offset), from, bytes, barriers_ + stage, policy);
+    } else if (const uint32_t lanes = lanes_where(mine)) {
+      load(stage, lanes, from, offset, from_lane(lowest(lanes), bytes), policy);
     }
   }
 

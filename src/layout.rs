@@ -11,8 +11,6 @@ const LINE: usize = 128;
 const CHUNK_BYTES: usize = 112 << 10;
 const DEFAULT_RING_CHUNKS: usize = 64;
 const DEFAULT_RING_BYTES: usize = 128 << 20;
-/// The most blocks that routing uses: more would only lengthen its serial part.
-pub(crate) const MAX_ROUTE_BLOCKS: usize = 32;
 
 /// Hands out consecutive ranges. The limits in `Config` and `PlanSpec` keep them under 2^48.
 struct Cursor(usize);
@@ -66,8 +64,7 @@ impl Window {
             from_homes,
             from_experts,
             counts: cursor.take::<u32>(ranks * bins),
-            bases: cursor.take::<u32>(bins),
-            block_counts: cursor.take::<u32>(MAX_ROUTE_BLOCKS * bins),
+            part_counts: cursor.take::<u32>(abi::MAX_ROUTE_BLOCKS as usize * bins),
             outbox: cursor.take::<abi::Entry>(max_tokens * max_topk),
             ring: cursor.take::<u8>(ring_bytes),
         };

@@ -8,7 +8,7 @@ use super::engine::Engine;
 use crate::abi;
 use crate::config::{Backend, Config};
 use crate::error::{Error, Result};
-use crate::group::{Bootstrap, Identity, agree, gather};
+use crate::group::{Bootstrap, Identity, agree, compare, gather};
 use crate::layout::Window;
 use crate::memory::{Device, HeapOptions, Location, SymmetricHeap};
 use crate::report::Mailbox;
@@ -109,25 +109,6 @@ impl Buffer {
         }
         outcome.and(heap.close(group))
     }
-}
-
-/// Gives all ranks the same error if any of `fields` differs between them.
-pub(super) fn compare(group: &dyn Bootstrap, fields: Vec<(&'static str, String)>) -> Result<()> {
-    let (names, values): (Vec<_>, Vec<_>) = fields.into_iter().unzip();
-    let all: Vec<Vec<String>> = gather(group, "compare configurations", Ok(values))?;
-    for (rank, theirs) in all.iter().enumerate() {
-        let mut fields = names.iter().zip(all[0].iter().zip(theirs));
-        if let Some((field, (expected, found))) = fields.find(|(_, (ours, theirs))| ours != theirs)
-        {
-            return Err(Error::ConfigMismatch {
-                field: field.to_string(),
-                rank,
-                expected: expected.clone(),
-                found: found.clone(),
-            });
-        }
-    }
-    Ok(())
 }
 
 /// `place` is this rank's position among the ranks of its host.

@@ -7,7 +7,7 @@ use super::checks::{disjoint, has_dtype, has_shape, is_contiguous};
 use crate::abi;
 use crate::config::Backend;
 use crate::error::{Error, Result};
-use crate::group::{Bootstrap, agree};
+use crate::group::{Bootstrap, agree, compare};
 use crate::layout::PlanLayout;
 use crate::memory::Registration;
 use crate::plan::{Plan, PlanSpec};
@@ -129,7 +129,7 @@ impl Buffer {
         let name =
             if region.buffer == self.id { region.index.to_string() } else { "foreign".into() };
         self.quiesce(group)?;
-        super::setup::compare(group, vec![("region", name)])?;
+        compare(group, vec![("region", name)])?;
         let registration = self.regions.get_mut(region.index).filter(|_| region.buffer == self.id);
         registration.and_then(Option::take).map_or_else(
             || Err(Error::invalid("the region belongs to another buffer", "unregister it there")),

@@ -9,7 +9,7 @@ use crate::abi;
 use crate::config::Config;
 use crate::driver::{Kernel, Module};
 use crate::error::{Error, Result};
-use crate::layout::{MAX_ROUTE_BLOCKS, bins};
+use crate::layout::bins;
 use crate::memory::Device;
 
 const DEFAULT_SMS: usize = 16;
@@ -29,9 +29,7 @@ macro_rules! fatbin {
 }
 
 struct Kernels {
-    count_routes: Kernel,
-    place_routes: Kernel,
-    collect_routes: Kernel,
+    route: Kernel,
     dispatch: Kernel,
     dispatch_quantized: Kernel,
     combine_backward: Kernel,
@@ -54,9 +52,7 @@ impl Kernels {
             module.kernel(&CString::new(name).unwrap_or_default(), shared_bytes)
         };
         Ok(Self {
-            count_routes: plan.kernel(c"count_routes", shared_bytes)?,
-            place_routes: plan.kernel(c"place_routes", 0)?,
-            collect_routes: plan.kernel(c"collect_routes", 0)?,
+            route: plan.kernel(c"route", shared_bytes - abi::ROUTE_STATIC_BYTES as usize)?,
             dispatch: pipeline(&dispatch, "dispatch")?,
             dispatch_quantized: pipeline(&dispatch, "dispatch_quantized")?,
             combine_backward: pipeline(&dispatch, "combine_backward")?,
@@ -128,14 +124,10 @@ impl Cuda {
         // This rank may receive far more than it sends.
         let entries = flat(call.plan.budget as usize * call.plan.weights_per_row() as usize);
         let launches: &[(&Kernel, Grid)] = match call.greeting.term(abi::TERM_OPERATION) {
-            abi::OP_ROUTE => {
-                let place = Grid { blocks: flat(slots).blocks.min(MAX_ROUTE_BLOCKS), ..flat(0) };
-                &[
-                    (&kernels.count_routes, self.counting_grid(&call, place.blocks)),
-                    (&kernels.place_routes, place),
-                    (&kernels.collect_routes, entries),
-                ]
-            }
+            abi::OP_ROUTE => &[(
+                &kernels.route,
+                self.routing_grid(&call, entries.blocks.max(flat(slots).blocks)),
+            )],
             abi::OP_DISPATCH if call.quantize == abi::QUANTIZE_NONE => {
                 &[(&kernels.dispatch, self.schedule(&mut call))]
             }
@@ -163,11 +155,13 @@ impl Cuda {
         })
     }
 
-    /// Each warp counts into bins of its own.
-    fn counting_grid(&self, call: &abi::Call, blocks: usize) -> Grid {
-        let warp_bytes = bins(call.plan.experts as usize, self.ranks) * size_of::<u32>();
-        let warps = (self.shared_bytes / warp_bytes).min(FULL_BLOCK / WARP);
-        Grid { blocks, threads: warps * WARP, shared_bytes: warps * warp_bytes }
+    /// Each warp counts into bins of its own, and the block has two more sets.
+    fn routing_grid(&self, call: &abi::Call, blocks: usize) -> Grid {
+        let set_bytes = bins(call.plan.experts as usize, self.ranks) * size_of::<u32>();
+        let sets = (self.shared_bytes - abi::ROUTE_STATIC_BYTES as usize) / set_bytes;
+        let warps = (sets - 2).min(FULL_BLOCK / WARP);
+        let blocks = blocks.min(abi::MAX_ROUTE_BLOCKS as usize);
+        Grid { blocks, threads: warps * WARP, shared_bytes: (warps + 2) * set_bytes }
     }
 
     /// Sizes the jobs and the grid of a pipeline kernel.
@@ -177,7 +171,7 @@ impl Cuda {
         let peer_bytes = self.ranks * size_of::<abi::Peer>();
         let warps = (self.shared_bytes.saturating_sub(peer_bytes) / warp_bytes)
             .clamp(1, abi::MAX_WARPS as usize);
-        let warps = tunable("FERRO_WARPS").unwrap_or(warps);
+        let warps = tunable("FERRO_WARPS").unwrap_or(warps.min(4 + 64 / self.sms));
 
         let chunk_tokens = call.chunk_tokens as usize;
         let fitting = (slab / call.token_bytes as usize).min(WARP / call.plan.topk as usize);
@@ -185,9 +179,10 @@ impl Cuda {
         // Consumers start when the jobs that were running beside their producers have ended.
         let stage_jobs = chunk_tokens / job_tokens + self.ranks;
         let lag =
-            (tunable("FERRO_LAG").unwrap_or(150) * self.sms * warps).div_ceil(100 * stage_jobs);
-        if let Some(ring) = tunable("FERRO_RING") {
-            call.ring.chunks = call.ring.chunks.min((lag * ring / 100).max(1) as u32);
+            (tunable("FERRO_LAG").unwrap_or(75) * self.sms * warps).div_ceil(100 * stage_jobs);
+        let lag = tunable("FERRO_L").unwrap_or(lag);
+        if let Some(ring) = tunable("FERRO_R") {
+            call.ring.chunks = call.ring.chunks.min(ring as u32);
         }
         call.job_tokens = job_tokens as u32;
         call.lag = (lag as u32).min(call.ring.chunks * 2 / 3);

@@ -1,0 +1,107 @@
+// What routing counts. A slot falls in up to three bins: its expert's slots, its rank's slots,
+// and its rank's tokens. Its place in a bin is the number of slots that came there before it.
+#pragma once
+#include "signal.cuh"
+
+struct Bins {
+  uint32_t experts, ranks;
+
+  DEVICE explicit Bins(const Call& call) : experts(call.plan.experts), ranks(call.ranks) {}
+  DEVICE uint32_t size() const { return experts + 2 * ranks; }
+  DEVICE uint32_t slots_of(uint32_t rank) const { return experts + rank; }
+  DEVICE uint32_t tokens_of(uint32_t rank) const { return experts + ranks + rank; }
+
+  DEVICE uint32_t first_expert(uint32_t rank) const {
+    return rank * (experts / ranks) + min(rank, experts % ranks);
+  }
+
+  DEVICE uint32_t owner(uint32_t expert) const {
+    const uint32_t share = experts / ranks, larger = experts % ranks;
+    return expert < larger * (share + 1) ? expert / (share + 1) : (expert - larger) / share;
+  }
+};
+
+DEVICE int64_t expert_id(const Call& call, uint32_t index) {
+  return call.wide_ids ? at<int64_t>(call.ids)[index] : at<int32_t>(call.ids)[index];
+}
+
+// Those of `lanes` whose value, which is below `limit`, equals this lane's. For the few bits of
+// an id, ballots are several times faster than `__match_any_sync`.
+DEVICE uint32_t lanes_equal(uint32_t lanes, uint32_t value, uint32_t limit) {
+#pragma unroll 1
+  for (uint32_t bit = 1; bit < limit; bit *= 2) {
+    const uint32_t set = lanes_where(value & bit);
+    lanes &= value & bit ? set : ~set;
+  }
+  return lanes;
+}
+
+// One lane's slot among those of a warp.
+struct Route {
+  uint32_t expert, rank;
+  uint32_t routed_lanes, rank_lanes;
+  uint8_t flags;
+
+  DEVICE Route(const Bins& bins, int64_t id, uint32_t token_lanes) {
+    const bool routed = id >= 0 && id < bins.experts;
+    expert = routed ? id : 0;
+    rank = bins.owner(expert);
+    routed_lanes = lanes_where(routed);
+    rank_lanes = lanes_equal(routed_lanes, rank, bins.ranks);
+    const uint32_t group = rank_lanes & token_lanes;
+    flags = !routed ? 0
+                    : SLOT_ROUTED | (lane() == highest(group) ? SLOT_LAST : 0) |
+                          (__popc(group) == 1 ? SLOT_ALONE : 0);
+  }
+};
+
+// A warp lays out one rank's experts from their `totals`, adds each one's first row to `bases`,
+// and returns the rows that the rank needs. It `records` the layout in the plan if asked to.
+DEVICE uint32_t lay_out_experts(const PlanRef& plan, uint32_t experts, const uint32_t* totals,
+                                uint32_t* bases, bool records) {
+  uint32_t packed = 0, tallest = plan.expert_capacity;
+#pragma unroll 1
+  for (uint32_t done = 0; done < experts; done += 32) {
+    const uint32_t local = done + lane();
+    const uint32_t count = local < experts ? totals[local] : 0;
+    const uint32_t aligned = round_up(count, plan.alignment);
+    uint32_t end = packed + inclusive_sum(aligned);
+    packed = from_lane(31, end);
+    tallest = max(tallest, __reduce_max_sync(kAllLanes, aligned));
+    if (plan.expert_capacity) end = local * plan.expert_capacity + aligned;
+    if (local >= experts) continue;
+    bases[local] += end - aligned;
+    if (records) {
+      at<uint32_t>(plan.expert_counts)[local] = count;
+      at<uint32_t>(plan.expert_offsets)[local] = end;
+    }
+  }
+  return plan.expert_capacity ? min(uint64_t(tallest) * experts, uint64_t(INT32_MAX)) : packed;
+}
+
+DEVICE void report_bad_slot(const Call& call) {
+  const uint32_t complement = control(call).first_bad_slot, index = ~complement;
+  if (!complement) return;
+  control(call).first_bad_slot = 0;
+  report(call, FAULT_BAD_EXPERT, call.rank, index / call.plan.topk, index % call.plan.topk,
+         expert_id(call, index), call.plan.experts);
+}
+
+// A warp writes the plan's header. After an overflow the counts are zeros, so that the caller's
+// kernels stay inside their tensors.
+DEVICE void record_outcome(const Call& call, uint64_t epoch, uint32_t rows, uint32_t overflow) {
+  const PlanRef& plan = call.plan;
+#pragma unroll 1
+  for (uint32_t local = lane(); overflow && local < plan.local_experts; local += 32) {
+    at<uint32_t>(plan.expert_counts)[local] = at<uint32_t>(plan.expert_offsets)[local] = 0;
+  }
+  const uint32_t id = max(uint32_t(epoch), 1u);
+  if (lane() == 0) *at<PlanHeader>(plan.header) = {rows, overflow, call.greeting.tokens, id};
+}
+
+DEVICE void record_entry(const Call& call, uint32_t index, const Entry& entry) {
+  const PlanRef& plan = call.plan;
+  at<Entry>(plan.entries)[index] = entry;
+  at<float>(plan.row_weights)[value_index(call, entry)] = entry.weight;
+  if (!plan.expert_major) at<int32_t>(plan.row_ids)[value_index(call, entry)] = entry.local_expert;
+}
