@@ -2,6 +2,8 @@
 
 CARGO ?= cargo
 TARGET := $(or $(CARGO_TARGET_DIR),target)
+# Lint, test and release builds then compile the kernels once.
+export FERRO_EP_KERNEL_CACHE ?= $(abspath $(TARGET))/kernels
 
 .PHONY: build run test lint bench gpu-suite setup
 

@@ -1,14 +1,16 @@
 //! Compiles the kernels to embedded fatbins, and generates the Rust side of `csrc/abi.h`.
 
 use std::error::Error;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command};
-use std::{env, fs};
+use std::process::{self, Command};
+use std::{env, fs, thread};
 
-const MODULES: [&str; 4] = ["plan", "dispatch", "combine", "weights"];
+const MODULES: [&str; 6] =
+    ["plan", "dispatch", "combine", "weights", "latency_dispatch", "latency_combine"];
 const ARCHITECTURES: &str = "80,90,100";
 
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
+type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
 fn main() {
     if let Err(error) = build() {
@@ -19,20 +21,25 @@ fn main() {
 fn build() -> Result<()> {
     println!("cargo::rerun-if-changed=csrc");
     let out = PathBuf::from(env::var("OUT_DIR")?);
-    let nvcc = find_nvcc()?;
-    let jobs: Vec<_> = MODULES.iter().map(|module| compile(&nvcc, module, &out)).collect();
-    generate_bindings(&out)?;
-    for (module, job) in MODULES.iter().zip(jobs) {
-        let (mut child, scratch) = job?;
-        if !child.wait()?.success() {
-            let nvcc = nvcc.display();
-            return Err(
-                format!("{nvcc} failed on csrc/{module}.cu; it must be 12.8 or later").into()
-            );
-        }
-        keep_ptx(&scratch, &out)?;
+    let nvcc = Nvcc::new()?;
+    // Cargo runs this script for every profile and feature set, and the kernels depend on none.
+    let cache = variable("FERRO_EP_KERNEL_CACHE").map_or(out.join("cache"), PathBuf::from);
+    let (nvcc, cache, kernels) = (&nvcc, &cache, out.join("kernels"));
+    if kernels.exists() {
+        fs::remove_dir_all(&kernels)?;
     }
-    Ok(())
+    fs::create_dir(&kernels)?;
+    thread::scope(|scope| {
+        let jobs = MODULES.map(|module| scope.spawn(move || nvcc.compiled(module, cache)));
+        generate_bindings(&out)?;
+        for job in jobs {
+            for file in fs::read_dir(job.join().map_err(|_| "a compiling thread panicked")??)? {
+                let file = file?;
+                fs::copy(file.path(), kernels.join(file.file_name()))?;
+            }
+        }
+        Ok(())
+    })
 }
 
 fn variable(name: &str) -> Option<String> {
@@ -54,36 +61,73 @@ fn find_nvcc() -> Result<PathBuf> {
     })
 }
 
-fn compile(nvcc: &Path, module: &str, out: &Path) -> Result<(Child, PathBuf)> {
-    // cc chooses the host compiler. Its own CUDA rules make objects, which would need cudart.
-    let host = cc::Build::new().cpp(true).try_get_compiler()?;
-    let scratch = out.join(module);
-    fs::create_dir_all(&scratch)?;
-    let mut command = Command::new(nvcc);
-    command.arg("-ccbin").arg(host.path());
-    command.args(["-fatbin", "-std=c++17", "-O3", "-lineinfo", "-Xfatbin=-compress-all"]);
-    let architectures = variable("FERRO_EP_CUDA_ARCHS").unwrap_or(ARCHITECTURES.into());
-    let mut architectures = architectures.split(',').peekable();
-    while let Some(sm) = architectures.next() {
-        // PTX of the newest one serves GPUs that are newer still.
-        let ptx = if architectures.peek().is_none() { format!(",compute_{sm}") } else { "".into() };
-        command.arg(format!("-gencode=arch=compute_{sm},code=[sm_{sm}{ptx}]"));
-    }
-    command.arg("--keep").arg("--keep-dir").arg(&scratch);
-    command.arg("-o").arg(out.join(format!("{module}.fatbin"))).arg(format!("csrc/{module}.cu"));
-    let child = command.spawn().map_err(|error| format!("{}: {error}", nvcc.display()))?;
-    Ok((child, scratch))
+struct Nvcc {
+    tool: cc::Tool,
+    version: Vec<u8>,
 }
 
-/// Keeps the PTX, which a test reads, and drops nvcc's other intermediate files.
-fn keep_ptx(scratch: &Path, out: &Path) -> Result<()> {
-    for file in fs::read_dir(scratch)? {
-        let file = file?;
-        if file.path().extension().is_some_and(|extension| extension == "ptx") {
-            fs::rename(file.path(), out.join(file.file_name()))?;
+impl Nvcc {
+    fn new() -> Result<Self> {
+        let path = find_nvcc()?;
+        let version = Command::new(&path).arg("--version").output();
+        let version = version.map_err(|error| format!("{}: {error}", path.display()))?.stdout;
+        // SAFETY: there is no other thread yet. cc takes nvcc's path in no other way.
+        unsafe { env::set_var("NVCC", path) };
+
+        let mut build = cc::Build::new();
+        // Cargo's profile must not reach the kernels: any `debug` would add -G.
+        build.cuda(true).no_default_flags(true).inherit_rustflags(false).warnings(false);
+        // Fatbins are launched through the driver, so that nothing links cudart.
+        build.flags(["-fatbin", "-std=c++17", "-O3", "-lineinfo", "-Xfatbin=-compress-all"]);
+        let architectures = variable("FERRO_EP_CUDA_ARCHS").unwrap_or(ARCHITECTURES.into());
+        let newest = architectures.rsplit(',').next();
+        for sm in architectures.split(',') {
+            // PTX of the newest one serves GPUs that are newer still.
+            let ptx = if Some(sm) == newest { format!(",compute_{sm}") } else { String::new() };
+            build.flag(format!("-gencode=arch=compute_{sm},code=[sm_{sm}{ptx}]"));
         }
+        Ok(Self { tool: build.try_get_compiler()?, version })
     }
-    Ok(fs::remove_dir_all(scratch)?)
+
+    /// The folder in `cache` that holds a module's fatbin, and its PTX for a test to read.
+    fn compiled(&self, module: &str, cache: &Path) -> Result<PathBuf> {
+        let source = format!("{module}.cu");
+        let mut inputs = DefaultHasher::new();
+        (&self.version, self.tool.args()).hash(&mut inputs);
+        hash_with_headers(&source, &mut inputs)?;
+        let folder = cache.join(format!("{module}-{:016x}", inputs.finish()));
+        if folder.exists() {
+            return Ok(folder);
+        }
+
+        let scratch = folder.with_extension(process::id().to_string());
+        fs::create_dir_all(&scratch)?;
+        let fatbin = scratch.join(format!("{module}.fatbin"));
+        let mut command = self.tool.to_command();
+        command.args(["--keep", "--keep-dir"]).arg(&scratch).arg("-o").arg(&fatbin);
+        if !command.arg(Path::new("csrc").join(&source)).status()?.success() {
+            let nvcc = self.tool.path().display();
+            return Err(format!("{nvcc} failed on csrc/{source}; it must be 12.8 or later").into());
+        }
+        for file in fs::read_dir(&scratch)? {
+            let file = file?.path();
+            if file != fatbin && file.extension().is_none_or(|extension| extension != "ptx") {
+                fs::remove_file(file)?;
+            }
+        }
+        // This fails if another build got there first, whose result is as good.
+        fs::rename(&scratch, &folder).or_else(|_| fs::remove_dir_all(&scratch))?;
+        Ok(folder)
+    }
+}
+
+fn hash_with_headers(file: &str, hasher: &mut DefaultHasher) -> Result<()> {
+    let text = fs::read_to_string(Path::new("csrc").join(file))?;
+    text.hash(hasher);
+    let includes = text.lines().filter_map(|line| line.strip_prefix("#include \""));
+    includes
+        .filter_map(|rest| rest.split('"').next())
+        .try_for_each(|h| hash_with_headers(h, hasher))
 }
 
 fn generate_bindings(out: &Path) -> Result<()> {

@@ -14,6 +14,10 @@ enum Limit {
   ROUTE_STATIC_BYTES = 6400, /* shared memory that routing takes beside its bins */
   SLAB_BYTES = 14336, /* shared memory of one warp */
   SLAB_STAGES = 4,    /* pieces of a slab that a sum keeps in flight */
+  LATENCY_BOXES = 4,  /* calls whose rows may be in flight; see latency.cuh */
+  LATENCY_PARTS = 32, /* flags that announce one rank's rows */
+  LATENCY_PENDING = 2,
+  LATENCY_TOKEN_BITS = 16,
   FP8_BLOCK = 128,
   PADDING_ROWS = 8, /* rows that one job zeroes */
   REGION_SHIFT = 56,
@@ -23,12 +27,14 @@ enum Limit {
 
 enum Operation { OP_ROUTE = 1, OP_DISPATCH, OP_COMBINE, OP_COMBINE_BACKWARD, OP_COMBINE_WEIGHTS };
 enum Scalar { SCALAR_BF16, SCALAR_F16, SCALAR_F32, SCALAR_U8, SCALAR_I32, SCALAR_I64 };
+enum Ids { IDS_I32, IDS_I64, IDS_OF_PLAN };
+enum Half { HALF_SEND = 1, HALF_RECEIVE = 2 };
 enum Quantize { QUANTIZE_NONE, QUANTIZE_F32, QUANTIZE_POWER_OF_TWO, QUANTIZE_UE8M0 };
 
 /* ---- Plans ---- */
 
 /* A group is the slots of one token that name one rank. */
-enum SlotFlag { SLOT_ROUTED = 1, SLOT_LAST = 2, SLOT_ALONE = 4 };
+enum SlotFlag { SLOT_ROUTED = 1, SLOT_FIRST = 2, SLOT_LAST = 4, SLOT_ALONE = 6 };
 
 /* One top-k slot, as the token's home rank sees it. */
 struct __attribute__((aligned(16))) Slot {
@@ -45,7 +51,7 @@ struct __attribute__((aligned(16))) Entry {
   uint32_t token;
   uint32_t row;
   float weight;
-  uint16_t local_expert;
+  uint16_t label; /* in an outbox the local expert, in a plan the home rank */
   uint8_t slot;
   uint8_t flags;
 };
@@ -59,6 +65,7 @@ struct Source {
 struct PlanHeader {
   uint32_t rows;     /* routed to this rank, padding included, even past the budget */
   uint32_t overflow; /* the most rows that any rank lacks */
+  uint32_t dropped;  /* the rows that this rank lacked when it routed */
   uint32_t tokens;
   uint32_t id; /* equal on all ranks; 0 until routed */
 };
@@ -118,6 +125,7 @@ struct __attribute__((aligned(128))) Control {
   uint32_t first_bad_slot; /* complemented, so that 0 means none */
   uint32_t chunk_jobs[MAX_RING_CHUNKS];
   uint64_t completed_calls;
+  uint64_t pending_epochs[LATENCY_PENDING];
   uint64_t remote_bytes;
   uint32_t spent;   /* a fatal report was made: later kernels do nothing */
   uint32_t skipped; /* the call moves nothing */
@@ -135,12 +143,23 @@ struct WindowHeader {
   struct Directory directory;
 };
 
+/* The parts of the first box of the latency protocol. Its rows lie in the ring. */
+struct BoxLayout {
+  uint64_t flags;     /* u64[ranks][LATENCY_PARTS] */
+  uint64_t greetings; /* Greeting[ranks] */
+  uint64_t ids;       /* u16[ranks][slots]; each token's are padded to a multiple of 8 */
+  uint64_t weights;   /* f32[ranks][slots], likewise */
+  uint64_t stride, rows_stride; /* from one box to the next */
+  uint32_t slots;
+};
+
 /* Offsets from the start of a window; the same on every rank. */
 struct WindowLayout {
   uint64_t from_homes, from_experts; /* u64[MAX_RING_CHUNKS][ranks] */
   uint64_t counts;                   /* u32[ranks][bins] */
   uint64_t outbox;                   /* Entry[], or the floats that return along them */
   uint64_t ring;
+  struct BoxLayout boxes;
   uint64_t part_counts; /* u32[MAX_ROUTE_BLOCKS][bins], private */
 };
 
@@ -186,12 +205,14 @@ struct Call {
   struct Scales token_scales, row_scales;
   uint64_t ids, weights, biases[2];
   uint64_t forward_rows; /* combine's input, in its backward */
-  uint32_t token_bytes, token_scalar, wide_ids, quantize;
+  uint32_t token_bytes, token_scalar, ids_kind, quantize;
   uint32_t scale_unit; /* bytes that one access to the scales moves */
+
+  uint32_t halves;     /* of the latency protocol, or 0 for the other */
+  uint32_t pending;    /* which of `pending_epochs` joins the halves */
 
   /* Schedule; it never changes a result. */
   uint32_t job_tokens, lag;
-  uint32_t tune;
 };
 
 /* What a block keeps in shared memory about each rank. */

@@ -22,7 +22,15 @@ struct Bins {
 };
 
 DEVICE int64_t expert_id(const Call& call, uint32_t index) {
-  return call.wide_ids ? at<int64_t>(call.ids)[index] : at<int32_t>(call.ids)[index];
+  if (call.ids_kind == IDS_I64) return at<int64_t>(call.ids)[index];
+  if (call.ids_kind == IDS_I32) return at<int32_t>(call.ids)[index];
+  const Slot& slot = at<Slot>(call.plan.slots)[index];
+  return slot.flags ? slot.expert : -1;
+}
+
+DEVICE float slot_weight(const Call& call, uint32_t index) {
+  if (call.ids_kind == IDS_OF_PLAN) return at<Slot>(call.plan.slots)[index].weight;
+  return call.weights ? at<float>(call.weights)[index] : 1;
 }
 
 // Those of `lanes` whose value, which is below `limit`, equals this lane's. For the few bits of
@@ -34,6 +42,11 @@ DEVICE uint32_t lanes_equal(uint32_t lanes, uint32_t value, uint32_t limit) {
     lanes &= value & bit ? set : ~set;
   }
   return lanes;
+}
+
+DEVICE uint8_t group_flags(uint32_t group) {
+  return SLOT_ROUTED | (lane() == lowest(group) ? SLOT_FIRST : 0) |
+         (lane() == highest(group) ? SLOT_LAST : 0);
 }
 
 // One lane's slot among those of a warp.
@@ -48,10 +61,7 @@ struct Route {
     rank = bins.owner(expert);
     routed_lanes = lanes_where(routed);
     rank_lanes = lanes_equal(routed_lanes, rank, bins.ranks);
-    const uint32_t group = rank_lanes & token_lanes;
-    flags = !routed ? 0
-                    : SLOT_ROUTED | (lane() == highest(group) ? SLOT_LAST : 0) |
-                          (__popc(group) == 1 ? SLOT_ALONE : 0);
+    flags = routed ? group_flags(rank_lanes & token_lanes) : 0;
   }
 };
 
@@ -79,11 +89,8 @@ DEVICE uint32_t lay_out_experts(const PlanRef& plan, uint32_t experts, const uin
   return plan.expert_capacity ? min(uint64_t(tallest) * experts, uint64_t(INT32_MAX)) : packed;
 }
 
-DEVICE void report_bad_slot(const Call& call) {
-  const uint32_t complement = control(call).first_bad_slot, index = ~complement;
-  if (!complement) return;
-  control(call).first_bad_slot = 0;
-  report(call, FAULT_BAD_EXPERT, call.rank, index / call.plan.topk, index % call.plan.topk,
+DEVICE void report_bad_slot(const Call& call, uint64_t epoch, uint32_t index) {
+  report(call, epoch, FAULT_BAD_EXPERT, call.rank, index / call.plan.topk, index % call.plan.topk,
          expert_id(call, index), call.plan.experts);
 }
 
@@ -95,13 +102,21 @@ DEVICE void record_outcome(const Call& call, uint64_t epoch, uint32_t rows, uint
   for (uint32_t local = lane(); overflow && local < plan.local_experts; local += 32) {
     at<uint32_t>(plan.expert_counts)[local] = at<uint32_t>(plan.expert_offsets)[local] = 0;
   }
-  const uint32_t id = max(uint32_t(epoch), 1u);
-  if (lane() == 0) *at<PlanHeader>(plan.header) = {rows, overflow, call.greeting.tokens, id};
+  if (lane() != 0) return;
+  PlanHeader& header = *at<PlanHeader>(plan.header);
+  header.rows = rows;
+  header.overflow = overflow;
+  header.dropped = rows - min(rows, call.greeting.room_rows);
+  if (call.ids_kind == IDS_OF_PLAN) return;
+  header.tokens = call.greeting.tokens;
+  header.id = max(uint32_t(epoch), 1u);
 }
 
-DEVICE void record_entry(const Call& call, uint32_t index, const Entry& entry) {
+// Takes an entry from `home`, labelled with its local expert, into the plan.
+DEVICE void record_entry(const Call& call, uint32_t index, Entry entry, uint32_t home) {
   const PlanRef& plan = call.plan;
-  at<Entry>(plan.entries)[index] = entry;
   at<float>(plan.row_weights)[value_index(call, entry)] = entry.weight;
-  if (!plan.expert_major) at<int32_t>(plan.row_ids)[value_index(call, entry)] = entry.local_expert;
+  if (!plan.expert_major) at<int32_t>(plan.row_ids)[value_index(call, entry)] = entry.label;
+  entry.label = home;
+  at<Entry>(plan.entries)[index] = entry;
 }

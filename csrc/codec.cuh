@@ -88,24 +88,22 @@ struct BlockScale {
   }
 };
 
-// A warp replaces `count` elements of a slab by their e4m3 bytes, followed by their scales, and
-// returns the words that the scales take. `count` is a multiple of 16.
+// A lane's 16 channels as e4m3, and the scale of the block that it shares with its neighbours.
 template <Scalar kScalar>
-DEVICE uint32_t quantize_in_place(uint8_t* row, uint32_t count, uint32_t format) {
-  constexpr uint32_t kPerLane = 16, kSize = Vector<kScalar>::kSize, kVectors = kPerLane / kSize;
-  constexpr uint32_t kBlockLanes = FP8_BLOCK / kPerLane, kStepBlocks = 32 / kBlockLanes;
-  constexpr float kLeastAmax = 1e-4f;
-  static_assert(SLAB_BYTES / 2 / FP8_BLOCK <= 2 * 32, "a lane keeps two scales");
-  uint4* vectors = reinterpret_cast<uint4*>(row);
-  uint32_t kept[2] = {};
+struct Quantized {
+  static constexpr uint32_t kChannels = 16, kSize = Vector<kScalar>::kSize;
+  static constexpr uint32_t kVectors = kChannels / kSize, kBlockLanes = FP8_BLOCK / kChannels;
 
-  for (uint32_t step = 0; step * 32 * kPerLane < count; ++step) {
-    const uint32_t index = step * 32 + lane();
-    const bool inside = index * kPerLane < count;
-    float values[kPerLane], amax = kLeastAmax;
+  uint4 bytes;
+  uint32_t scale;
+
+  // The whole warp calls this. Lanes past the end of the row give zeros.
+  DEVICE Quantized(const uint4 (&input)[kVectors], uint32_t format) {
+    constexpr float kLeastAmax = 1e-4f;
+    float values[kChannels], amax = kLeastAmax;
 #pragma unroll
     for (uint32_t v = 0; v < kVectors; ++v) {
-      const auto wide = Vector<kScalar>::widen(inside ? vectors[index * kVectors + v] : uint4{});
+      const auto wide = Vector<kScalar>::widen(input[v]);
 #pragma unroll
       for (uint32_t i = 0; i < kSize; ++i) {
         values[v * kSize + i] = wide.values[i];
@@ -116,32 +114,61 @@ DEVICE uint32_t quantize_in_place(uint8_t* row, uint32_t count, uint32_t format)
     for (uint32_t distance = kBlockLanes / 2; distance; distance /= 2) {
       amax = fmaxf(amax, __shfl_xor_sync(kAllLanes, amax, distance));
     }
-    const BlockScale scale(format, amax);
-    if (step % kBlockLanes == lane() % kBlockLanes) {
-      if (step < kBlockLanes) kept[0] = scale.stored;
-      kept[1] = scale.stored;
-    }
+    const BlockScale block(format, amax);
     uint32_t words[4] = {};
 #pragma unroll
-    for (uint32_t i = 0; i < kPerLane; i += 2) {
-      const float2 pair = {__fmul_rn(values[i], scale.multiplier),
-                           __fmul_rn(values[i + 1], scale.multiplier)};
-      const uint32_t bytes = __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3);
-      words[i / 4] |= bytes << i % 4 * 8;
+    for (uint32_t i = 0; i < kChannels; i += 2) {
+      const float2 pair = {__fmul_rn(values[i], block.multiplier),
+                           __fmul_rn(values[i + 1], block.multiplier)};
+      words[i / 4] |= uint32_t(__nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3)) << i % 4 * 8;
+    }
+    bytes = {words[0], words[1], words[2], words[3]};
+    scale = block.stored;
+  }
+};
+
+// Stores one of the scales of `blocks` blocks. Packed scales are padded to a word with zeros.
+DEVICE void store_scale(uint8_t* scales, uint32_t format, uint32_t block, uint32_t blocks,
+                        uint32_t scale) {
+  if (format != QUANTIZE_UE8M0) {
+    if (block < blocks) reinterpret_cast<uint32_t*>(scales)[block] = scale;
+  } else if (block < round_up(blocks, 4)) {
+    scales[block] = block < blocks ? scale : 0;
+  }
+}
+
+// A warp replaces `count` elements of a slab by their e4m3 bytes, followed by their scales, and
+// returns the words that the scales take. `count` is a multiple of 16.
+template <Scalar kScalar>
+DEVICE uint32_t quantize_in_place(uint8_t* row, uint32_t count, uint32_t format) {
+  using Lane = Quantized<kScalar>;
+  constexpr uint32_t kBlockLanes = Lane::kBlockLanes, kStepBlocks = 32 / kBlockLanes;
+  static_assert(SLAB_BYTES / 2 / FP8_BLOCK <= 2 * 32, "a lane keeps two scales");
+  uint4* vectors = reinterpret_cast<uint4*>(row);
+  uint32_t kept[2] = {};
+
+  for (uint32_t step = 0; step * 32 * Lane::kChannels < count; ++step) {
+    const uint32_t index = step * 32 + lane();
+    const bool inside = index * Lane::kChannels < count;
+    uint4 input[Lane::kVectors];
+#pragma unroll
+    for (uint32_t v = 0; v < Lane::kVectors; ++v) {
+      input[v] = inside ? vectors[index * Lane::kVectors + v] : uint4{};
+    }
+    const Lane output(input, format);
+    if (step % kBlockLanes == lane() % kBlockLanes) {
+      if (step < kBlockLanes) kept[0] = output.scale;
+      kept[1] = output.scale;
     }
     __syncwarp();  // the output overlaps the input of other lanes
-    if (inside) vectors[index] = {words[0], words[1], words[2], words[3]};
+    if (inside) vectors[index] = output.bytes;
   }
 
   const uint32_t blocks = div_ceil(count, FP8_BLOCK);
 #pragma unroll
   for (uint32_t half = 0; half < 2; ++half) {
     const uint32_t block = half * 32 + lane() % kBlockLanes * kStepBlocks + lane() / kBlockLanes;
-    if (format != QUANTIZE_UE8M0) {
-      if (block < blocks) reinterpret_cast<uint32_t*>(row + count)[block] = kept[half];
-    } else if (block < round_up(blocks, 4)) {
-      row[count + block] = block < blocks ? kept[half] : 0;
-    }
+    store_scale(row + count, format, block, blocks, kept[half]);
   }
   __syncwarp();
   return format == QUANTIZE_UE8M0 ? div_ceil(blocks, 4) : blocks;

@@ -74,9 +74,15 @@ DEVICE void each_lane(uint32_t count, Visit visit) {
 
 DEVICE uint64_t row_at(uint64_t base, uint32_t row, uint64_t bytes) { return base + row * bytes; }
 
+DEVICE bool is_alone(uint8_t flags) { return (flags & SLOT_ALONE) == SLOT_ALONE; }
+
 DEVICE uint32_t term(const Call& call, Term which) { return call.greeting.terms[which]; }
 DEVICE WindowHeader& header_of(uint64_t window) { return *at<WindowHeader>(window); }
 DEVICE Control& control(const Call& call) { return header_of(call.window).control; }
+
+DEVICE void count_remote_bytes(const Call& call, uint64_t bytes) {
+  if (bytes) atomicAdd(reinterpret_cast<unsigned long long*>(&control(call).remote_bytes), bytes);
+}
 
 DEVICE uint64_t window_of(const Call& call, uint32_t rank) {
   return header_of(call.window).directory.windows[rank];
@@ -103,15 +109,6 @@ struct SlotLane {
 // Where an entry's id and weight stand in the tables of received rows.
 DEVICE uint64_t value_index(const Call& call, const Entry& entry) {
   return call.plan.expert_major ? entry.row : row_at(entry.slot, entry.row, call.plan.topk);
-}
-
-// The rank that sent a plan's entry.
-DEVICE uint32_t source_of(const Source* sources, uint32_t ranks, uint32_t entry) {
-  uint32_t rank = 0;
-  for (uint32_t step = 1u << highest(ranks); step; step /= 2) {
-    if (rank + step < ranks && sources[rank + step].first_entry <= entry) rank += step;
-  }
-  return rank;
 }
 
 DEVICE uint32_t outbox_index(const Source& source, uint32_t entry) {

@@ -20,9 +20,7 @@ struct Plane {
   // A rank's input, if peers can read it.
   DEVICE uint64_t pulled_from(const Peer& peer) const { return is_scales ? 0 : peer.tokens; }
 
-  DEVICE Strided output_row(uint32_t row) const {
-    return {row_at(output.address, row, output.row_stride), output.column_stride};
-  }
+  DEVICE Strided output_row(uint32_t row) const { return row_of(output, row); }
 };
 
 // One lane's part in copying a group's row.
@@ -55,16 +53,7 @@ struct Dispatch {
     const uint32_t end = at<uint32_t>(call.plan.expert_offsets)[expert];
     const uint32_t padding = round_up(count, call.plan.alignment) - count;
     const uint32_t first = end - padding + job % padding_jobs() * PADDING_ROWS;
-    for (uint32_t row = first; row < min(end, first + PADDING_ROWS); ++row) {
-      uint4* vectors = at<uint4>(rows().output_row(row).address);
-      for (uint32_t i = lane(); i < rows().bytes / kVectorBytes; i += 32) vectors[i] = {};
-      with_unit(call.scale_unit, [&](auto zero) {
-        const Strided to = scales().output_row(row);
-        for (uint32_t i = lane(); i < scales().bytes / sizeof zero; i += 32) {
-          *at<decltype(zero)>(to.address + i * to.stride) = zero;
-        }
-      });
-    }
+    zero_rows(call, {first, min(end, first + PADDING_ROWS)});
   }
 
   DEVICE void tokens(const TokenLane& mine) {
@@ -84,14 +73,12 @@ struct Dispatch {
 
   DEVICE void entries(uint32_t home, const EntryLane& mine) {
     const Move row = receive(rows(), home, mine);
-    // Other ranks may yet pull the same row.
-    const uint64_t policy = own().rows && !(call.tune & 256) ? ptx::evict_first() : ptx::evict_normal();
     if constexpr (kBackward) {
       with_scalar(call.token_scalar, [&](auto scalar) {
-        weigh<decltype(scalar)::value>(home, mine, row, policy);
+        weigh<decltype(scalar)::value>(home, mine, row);
       });
     } else {
-      copy(row, scales().bytes ? receive(scales(), home, mine) : Move{}, mine.leader, policy);
+      copy(row, scales().bytes ? receive(scales(), home, mine) : Move{}, mine.leader, kUrgent);
     }
   }
 
@@ -122,8 +109,8 @@ struct Dispatch {
       if (has_row(slot.flags)) move.to = plane.output_row(slot.row);
     } else if ((slot.flags & SLOT_LAST) && output) {
       move.to = {row_at(output, slot.row, plane.bytes), plane.unit};
-      const bool read_again = kBackward || (call.plan.expert_major && !(slot.flags & SLOT_ALONE));
-      if (read_again) move.policy = ptx::evict_last(call.tune & 255 ? (call.tune & 255) / 100.f : 1.f);
+      const bool read_again = kBackward || (call.plan.expert_major && !is_alone(slot.flags));
+      if (read_again) move.policy = ptx::evict_last();
       if (slot.rank != call.rank) remote_bytes += plane.bytes;
     } else if (slot.flags & SLOT_LAST) {
       pulled = !plane.pulled_from(own());
@@ -134,7 +121,7 @@ struct Dispatch {
       move.policy = ptx::evict_normal();
     }
     if (lanes_where(move.to.address) & mine.position.token_lanes) {
-      move.from = {row_at(input.address, mine.token, input.row_stride), input.column_stride};
+      move.from = row_of(input, mine.token);
     }
     return move;
   }
@@ -191,11 +178,10 @@ struct Dispatch {
 
   // Writes each entry's weighted gradient, and sends the gradient of its weight home.
   template <Scalar kScalar>
-  DEVICE void weigh(uint32_t home, const EntryLane& mine, const Move& row, uint64_t policy) {
+  DEVICE void weigh(uint32_t home, const EntryLane& mine, const Move& row) {
     constexpr uint32_t kInFlight = 7;
     float total = 0;
-    stream_rows(slab, row.from.address, mine.leader, rows().bytes, policy, [&](const Piece& piece) {
-      slab.acquire();  // a pushed row is overwritten after its bulk load
+    stream_rows(slab, row.from.address, mine.leader, rows().bytes, kUrgent, [&](const Piece& piece) {
       for (uint32_t lanes = lanes_where(piece.present); lanes; lanes &= lanes - 1) {
         const uint32_t offset = from_lane(lowest(lanes), piece.offset);
         const uint64_t to = from_lane(lowest(lanes), row.to.address) + piece.start;
@@ -236,6 +222,6 @@ struct Dispatch {
   }
 };
 
-PIPELINE_KERNELS(dispatch, Dispatch, Mode::Copy)
-PIPELINE_KERNELS(dispatch_quantized, Dispatch, Mode::Quantize)
-PIPELINE_KERNELS(combine_backward, Dispatch, Mode::Backward)
+SLAB_KERNELS(dispatch, run_pipeline, Dispatch, Mode::Copy)
+SLAB_KERNELS(dispatch_quantized, run_pipeline, Dispatch, Mode::Quantize)
+SLAB_KERNELS(combine_backward, run_pipeline, Dispatch, Mode::Backward)

@@ -3,7 +3,7 @@
 // The tokens are cut into a part for each block, but blocks claim parts as they start. So a block
 // waits only for work that a running block holds, and never for a block that is not scheduled.
 #include "bins.cuh"
-#include "signal.cuh"
+#include "handshake.cuh"
 
 // What a block's threads share, beside the bins in its dynamic memory.
 struct Common {
@@ -14,6 +14,15 @@ struct Common {
 };
 
 static_assert(sizeof(Common) <= ROUTE_STATIC_BYTES);
+
+// The rank that sent a plan's entry.
+DEVICE uint32_t source_of(const Source* sources, uint32_t ranks, uint32_t entry) {
+  uint32_t rank = 0;
+  for (uint32_t step = 1u << highest(ranks); step; step /= 2) {
+    if (rank + step < ranks && sources[rank + step].first_entry <= entry) rank += step;
+  }
+  return rank;
+}
 
 class Router {
  public:
@@ -94,7 +103,7 @@ class Router {
     float next_weight;
     const auto fetch = [&](uint32_t index) {
       next_id = inside(index) ? expert_id(call_, index) : -1;
-      next_weight = inside(index) && call_.weights ? at<float>(call_.weights)[index] : 1;
+      next_weight = inside(index) ? slot_weight(call_, index) : 0;
     };
     fetch(tokens.first * plan_.topk + lane());
 #pragma unroll 1
@@ -163,15 +172,24 @@ class Router {
     });
     __syncthreads();
     if (warp() == 0) greet(call_, epoch_, call_.greeting);
-    if (threadIdx.x == 32) report_bad_slot(call_);
+    uint32_t& first_bad_slot = control(call_).first_bad_slot;
+    if (threadIdx.x == 32 && first_bad_slot) {
+      report_bad_slot(call_, epoch_, ~first_bad_slot);
+      first_bad_slot = 0;
+    }
+  }
+
+  DEVICE Judge judge(bool speaker) const {
+    return {call_, greetings_in(call_.window), epoch_, speaker};
   }
 
   DEVICE bool hear(bool speaker) {
     return ask_warp([&] {
-      const Verdict verdict = hear_greetings(call_, epoch_, speaker);
+      if (!await_all(call_, kGreeted, epoch_)) return false;
+      if (judge(speaker).terms_agree()) return true;
       // Blocks without a part learn of a mismatch as they would of a timeout.
-      if (verdict == Verdict::Spent) ptx::store_relaxed(call_.window + kSuspect, call_.rank + 1);
-      return verdict == Verdict::Proceed;
+      ptx::store_relaxed(call_.window + kSuspect, call_.rank + 1);
+      return false;
     });
   }
 
@@ -189,7 +207,7 @@ class Router {
 #pragma unroll 1
     for (uint32_t rank = warps() - 1 - warp(); rank <= ranks; rank += warps()) {
       const uint32_t* slots = counts + bins_.slots_of(0);
-      Source source{0, 0, rank < ranks ? greeting_of(call_, rank).tokens : 0};
+      Source source{0, 0, rank < ranks ? greetings_in(call_.window)[rank].tokens : 0};
       each_lane(ranks, [&](uint32_t other) {
         if (other < rank) source.first_entry += slots[other * bins_.size() + me];
         if (other < me && rank < ranks) source.outbox_entry += slots[rank * bins_.size() + other];
@@ -216,7 +234,7 @@ class Router {
     }
     return ask_warp([&] {
       const auto needed = [&](uint32_t rank) { return common_.needed_rows[rank]; };
-      const uint32_t overflow = find_overflow(call_, speaker, needed);
+      const uint32_t overflow = judge(speaker).overflow(needed);
       if (speaker) record_outcome(call_, epoch_, needed(me), overflow);
       return overflow == 0;
     });
@@ -305,7 +323,7 @@ class Router {
       const uint32_t neighbour = __shfl_up_sync(kAllLanes, entry.token, 1);
       if (i >= entries) continue;
 
-      record_entry(call_, i, entry);
+      record_entry(call_, i, entry, rank);
       const uint32_t previous = (lane() ? neighbour : edge) / call_.chunk_tokens;
 #pragma unroll 1
       for (uint32_t chunk = i > sources[rank].first_entry ? previous + 1 : 0;

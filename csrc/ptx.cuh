@@ -74,9 +74,9 @@ DEVICE uint64_t evict_normal() {
   return policy;
 }
 
-DEVICE uint64_t evict_last(float fraction = 1) {
+DEVICE uint64_t evict_last() {
   uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_last.L2::evict_first.b64 %0, %1;" : "=l"(policy) : "f"(fraction));
+  asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
   return policy;
 }
 

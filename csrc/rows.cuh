@@ -4,6 +4,9 @@
 #include "codec.cuh"
 #include "slab.cuh"
 
+// In place of a load's eviction policy: see `Slab::load_urgently`.
+constexpr uint64_t kUrgent = 0;
+
 // Part of some rows, while it is in the slab.
 struct Piece {
   uint32_t leaders;  // of the rows in the slab
@@ -35,8 +38,12 @@ DEVICE void stream_rows(Slab<kBulk>& slab, uint64_t from, uint32_t leader, uint3
     for (uint32_t start = 0; start < row_bytes; start += piece_bytes) {
       const uint32_t bytes = min(piece_bytes, row_bytes - start);
       slab.reclaim();
-      slab.load(0, batch, from + start, offset, bytes, policy);
-      slab.await_load(0);
+      if (policy == kUrgent) {
+        slab.load_urgently(batch, from + start, offset, bytes);
+      } else {
+        slab.load(0, batch, from + start, offset, bytes, policy);
+        slab.await_load(0);
+      }
       sink(Piece{batch, present, offset, start, bytes});
     }
   });

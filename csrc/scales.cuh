@@ -61,3 +61,22 @@ DEVICE void copy_scales(Slab<kBulk>& slab, Strided from, uint32_t leader, Stride
     scatter_scales<Unit>(slab.data(0), offset, {present ? to.address : 0, to.stride}, count);
   });
 }
+
+DEVICE Strided row_of(const Scales& tensor, uint32_t row) {
+  return {row_at(tensor.address, row, tensor.row_stride), tensor.column_stride};
+}
+
+// A warp zeroes rows of dispatch's output, and their scales.
+DEVICE void zero_rows(const Call& call, Range rows) {
+  const uint32_t row_bytes = term(call, TERM_ROW_BYTES);
+#pragma unroll 1
+  for (uint32_t row = rows.first; row < rows.end; ++row) {
+    uint4* vectors = at<uint4>(row_at(call.rows, row, row_bytes));
+    for (uint32_t i = lane(); i < row_bytes / kVectorBytes; i += 32) vectors[i] = {};
+    with_unit(call.scale_unit, [&](auto zero) {
+      const Strided to = row_of(call.row_scales, row);
+      each_lane(term(call, TERM_SCALE_BYTES) / sizeof zero,
+                [&](uint32_t i) { *at<decltype(zero)>(to.address + i * to.stride) = zero; });
+    });
+  }
+}

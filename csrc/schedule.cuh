@@ -9,7 +9,7 @@
 // its producers by less than the ring. So every wait is for a job that is earlier on every rank,
 // and the call completes if any one warp of each rank runs.
 #pragma once
-#include "signal.cuh"
+#include "handshake.cuh"
 #include "slab.cuh"
 
 // A lane's slot in a token job. Its flags are 0 if it has none.
@@ -75,10 +75,7 @@ class Pipeline {
                                : peer_job(chunk, (call_.rank + job) % call_.ranks);
     }
     slab_.flush();
-    if (work_.remote_bytes) {
-      atomicAdd(reinterpret_cast<unsigned long long*>(&control(call_).remote_bytes),
-                work_.remote_bytes);
-    }
+    count_remote_bytes(call_, work_.remote_bytes);
   }
 
  private:
@@ -196,19 +193,3 @@ DEVICE void run_pipeline(const Call& call) {
     Pipeline<kBulk, Work>(call, epoch, slab, work).run();
   });
 }
-
-// Defines `name_plain`, and `name_bulk` where there is TMA.
-#define PLAIN_KERNEL(name, Work, ...)               \
-  KERNEL(name##_plain, MAX_WARPS * 32) {            \
-    run_pipeline<false, Work<false, __VA_ARGS__>>(call); \
-  }
-#if __CUDA_ARCH__ >= 900
-#define PIPELINE_KERNELS(name, Work, ...)           \
-  PLAIN_KERNEL(name, Work, __VA_ARGS__)             \
-  KERNEL(name##_bulk, MAX_WARPS * 32) {             \
-    run_pipeline<true, Work<true, __VA_ARGS__>>(call); \
-  }
-#else
-#define PIPELINE_KERNELS PLAIN_KERNEL
-#endif
-

@@ -34,11 +34,16 @@ class Slab {
       if (lane() == lowest(lanes)) ptx::arrive_expecting(barriers_ + stage, __popc(lanes) * bytes);
       if (is_among(lanes)) ptx::bulk_load(data(offset), from, bytes, barriers_ + stage, policy);
     } else {
-      each_vector(lanes, from, offset, bytes, [](uint64_t address, uint4* vector) {
-        ptx::load_vector_async(vector, address);
-      });
+      load_vectors(lanes, from, offset, bytes);
       ptx::arrive_after_async_loads(barriers_ + stage);
     }
+  }
+
+  // As `load` and `await_load`, but not behind the bulk stores that other warps have queued.
+  DEVICE void load_urgently(uint32_t lanes, uint64_t from, uint32_t offset, uint32_t bytes) {
+    load_vectors(lanes, from, offset, bytes);
+    ptx::await_async_loads();
+    hand_over();
   }
 
   // As `load`, for at most one lane.
@@ -96,6 +101,11 @@ class Slab {
   }
 
  private:
+  DEVICE void load_vectors(uint32_t lanes, uint64_t from, uint32_t offset, uint32_t bytes) {
+    each_vector(lanes, from, offset, bytes,
+                [](uint64_t address, uint4* vector) { ptx::load_vector_async(vector, address); });
+  }
+
   template <class Visit>
   DEVICE void each_vector(uint32_t lanes, uint64_t address, uint32_t offset, uint32_t bytes,
                           Visit visit) {
@@ -113,3 +123,13 @@ class Slab {
   uint64_t* barriers_;
   uint32_t parities_ = 0;
 };
+
+// Defines the kernels `name_plain`, and `name_bulk` where there is TMA, which `run` a `Work`.
+#define SLAB_KERNEL(name, bulk, run, Work, variant) \
+  KERNEL(name, MAX_WARPS * 32) { run<bulk, Work<bulk, variant>>(call); }
+#if __CUDA_ARCH__ >= 900
+#define SLAB_KERNELS(name, ...) \
+  SLAB_KERNEL(name##_plain, false, __VA_ARGS__) SLAB_KERNEL(name##_bulk, true, __VA_ARGS__)
+#else
+#define SLAB_KERNELS(name, ...) SLAB_KERNEL(name##_plain, false, __VA_ARGS__)
+#endif

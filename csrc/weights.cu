@@ -1,6 +1,6 @@
 // Brings one f32 for each slot home. The values travel in the order of the entries, so that the
 // remote stores are contiguous, and the home puts them in the order of its slots.
-#include "signal.cuh"
+#include "handshake.cuh"
 
 KERNEL(send_weights, 1024) {
   __shared__ Peer peers[MAX_RANKS];
@@ -8,8 +8,8 @@ KERNEL(send_weights, 1024) {
     const Source* sources = at<Source>(call.plan.sources);
     const uint32_t entries = sources[call.ranks].first_entry;
     for (uint32_t i = grid_thread(); i < entries; i += grid_threads()) {
-      const uint32_t home = source_of(sources, call.ranks, i);
       const Entry entry = at<Entry>(call.plan.entries)[i];
+      const uint32_t home = entry.label;
       at<float>(peers[home].window + call.layout.outbox)[outbox_index(sources[home], i)] =
           at<float>(call.rows)[value_index(call, entry)];
     }

@@ -34,6 +34,28 @@ impl fmt::Display for Backend {
     }
 }
 
+/// The wire protocol. Results do not depend on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mode {
+    /// For training and prefill: ranks exchange counts, then stream rows to their final places.
+    Throughput,
+    /// For decoding: one kernel each way, whose halves can be enqueued apart. It serves
+    /// [`dispatch`](crate::Buffer::dispatch) and [`combine`](crate::Buffer::combine) with
+    /// expert-major plans of at most 512 experts a rank, and rows of two bytes a channel at the
+    /// configured limits. All other calls use the throughput protocol.
+    Latency,
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Throughput => "throughput",
+            Self::Latency => "latency",
+        })
+    }
+}
+
 /// A valid configuration for a [`Buffer`](crate::Buffer).
 ///
 /// Its sizes are upper limits: any call that fits is legal. The ranks must agree on all but
@@ -44,6 +66,7 @@ pub struct Config {
     pub(crate) max_hidden: usize,
     pub(crate) max_topk: usize,
     pub(crate) backend: Option<Backend>,
+    pub(crate) mode: Option<Mode>,
     pub(crate) device: Option<usize>,
     pub(crate) handle: Option<HandleKind>,
     pub(crate) topology: Topology,
@@ -63,6 +86,7 @@ impl Config {
             max_hidden,
             max_topk,
             backend: None,
+            mode: None,
             device: None,
             handle: None,
             topology: Topology::default(),
@@ -84,6 +108,7 @@ impl Config {
             ("max_hidden", self.max_hidden.to_string()),
             ("max_topk", self.max_topk.to_string()),
             ("backend", or_auto(self.backend)),
+            ("mode", or_auto(self.mode)),
             ("handle", or_auto(self.handle)),
             ("topology", self.topology.to_string()),
             ("heap_bytes", self.heap_bytes.to_string()),
@@ -101,6 +126,12 @@ impl ConfigBuilder {
     /// Forces a backend. The default is CUDA where there is a GPU, else the host.
     pub fn backend(mut self, backend: impl Into<Option<Backend>>) -> Self {
         self.0.backend = backend.into();
+        self
+    }
+
+    /// Forces a protocol. The default is latency if `max_tokens` is at most 256.
+    pub fn mode(mut self, mode: impl Into<Option<Mode>>) -> Self {
+        self.0.mode = mode.into();
         self
     }
 

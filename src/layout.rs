@@ -1,8 +1,8 @@
 //! Sizes and offsets of windows and plans. Kernels are given these and never recompute them.
 
 use crate::abi;
-use crate::config::{Config, within};
-use crate::error::Result;
+use crate::config::{Config, Mode, within};
+use crate::error::{Error, Result};
 use crate::plan::{MAX_ROWS, PlanSpec};
 
 /// Parts start on their own cache lines, and so do staged rows.
@@ -11,6 +11,13 @@ const LINE: usize = 128;
 const CHUNK_BYTES: usize = 112 << 10;
 const DEFAULT_RING_CHUNKS: usize = 64;
 const DEFAULT_RING_BYTES: usize = 128 << 20;
+/// Up to here the latency protocol is the faster one.
+const AUTO_LATENCY_TOKENS: usize = 256;
+const MAX_LATENCY_TOKENS: usize = 4096;
+const MAX_LATENCY_BYTES: usize = 496 << 20;
+/// Each warp counts a rank's experts in shared memory.
+const MAX_LATENCY_EXPERTS: usize = 512;
+const BOXES: usize = abi::LATENCY_BOXES as usize;
 
 /// Hands out consecutive ranges. The limits in `Config` and `PlanSpec` keep them under 2^48.
 struct Cursor(usize);
@@ -37,7 +44,10 @@ pub(crate) struct Window {
     pub(crate) bytes: usize,
     /// Tokens between two signals; a power of two.
     pub(crate) chunk_tokens: usize,
+    pub(crate) mode: Mode,
     ring_bytes: usize,
+    /// What a token has in a box of the latency protocol.
+    box_slot_bytes: usize,
 }
 
 impl Window {
@@ -54,21 +64,48 @@ impl Window {
         let usual = (chunks * chunk_tokens * max_topk * pitch(2)).min(DEFAULT_RING_BYTES);
         let ring_bytes = config.ring_bytes.unwrap_or(usual).max(chunk_tokens * widest_slot);
 
+        let box_slot_bytes = (max_topk * pitch(2)).max(pitch(4) + abi::SLAB_BYTES as usize);
+        let box_slots = max_tokens * max_topk.next_multiple_of(8);
+        let mode = choose_mode(config, max_tokens * box_slot_bytes + ranks * box_slots * 6)?;
+        let boxes = if mode == Mode::Latency { BOXES } else { 0 };
+
         let bins = bins(abi::MAX_EXPERTS as usize, ranks);
         let flags = abi::MAX_RING_CHUNKS as usize * ranks;
         let mut cursor = Cursor(0);
         cursor.take::<abi::WindowHeader>(1);
         let (from_homes, from_experts) = (cursor.take::<u64>(flags), cursor.take::<u64>(flags));
+        let mut first_box = Cursor(cursor.0);
+        let box_layout = abi::BoxLayout {
+            flags: first_box.take::<u64>(ranks * abi::LATENCY_PARTS as usize),
+            greetings: first_box.take::<abi::Greeting>(ranks),
+            ids: first_box.take::<u16>(ranks * box_slots),
+            weights: first_box.take::<f32>(ranks * box_slots),
+            stride: (first_box.0 - cursor.0) as u64,
+            rows_stride: (max_tokens * box_slot_bytes) as u64,
+            slots: box_slots as u32,
+        };
+        cursor.take::<u8>(boxes * box_layout.stride as usize);
         let flag_bytes = cursor.0;
         let offsets = abi::WindowLayout {
             from_homes,
             from_experts,
+            boxes: box_layout,
             counts: cursor.take::<u32>(ranks * bins),
             part_counts: cursor.take::<u32>(abi::MAX_ROUTE_BLOCKS as usize * bins),
             outbox: cursor.take::<abi::Entry>(max_tokens * max_topk),
-            ring: cursor.take::<u8>(ring_bytes),
+            // The protocols share it: a throughput call begins and ends with a barrier.
+            ring: cursor.take::<u8>(ring_bytes.max(boxes * box_layout.rows_stride as usize)),
         };
-        Ok(Self { offsets, flag_bytes, bytes: cursor.0, chunk_tokens, ring_bytes })
+        let bytes = cursor.0;
+        Ok(Self { offsets, flag_bytes, bytes, chunk_tokens, mode, ring_bytes, box_slot_bytes })
+    }
+
+    /// Whether the latency protocol can serve a dispatch or combine. Equal on ranks that agree.
+    pub(crate) fn fits_boxes(&self, call: &abi::Call) -> bool {
+        self.mode == Mode::Latency
+            && call.plan.expert_major != 0
+            && call.plan.experts.div_ceil(call.ranks) as usize <= MAX_LATENCY_EXPERTS
+            && call.ring.slot_bytes as usize <= self.box_slot_bytes
     }
 
     /// The ring for dispatch: a token's slot holds its row, then its scales.
@@ -90,6 +127,25 @@ impl Window {
             slot_bytes: slot_bytes as u32,
             row_pitch: row_pitch as u32,
         }
+    }
+}
+
+fn choose_mode(config: &Config, box_bytes: usize) -> Result<Mode> {
+    let (tokens, bytes) = (config.max_tokens, BOXES * box_bytes);
+    let fits = tokens <= MAX_LATENCY_TOKENS && bytes <= MAX_LATENCY_BYTES;
+    match config.mode {
+        None if fits && tokens <= AUTO_LATENCY_TOKENS => Ok(Mode::Latency),
+        None => Ok(Mode::Throughput),
+        Some(Mode::Latency) if !fits => Err(Error::invalid(
+            format!(
+                "latency mode takes at most {MAX_LATENCY_TOKENS} tokens a rank in {} MiB, \
+                 and {tokens} tokens of this shape need {} MiB",
+                MAX_LATENCY_BYTES >> 20,
+                bytes.div_ceil(1 << 20)
+            ),
+            "lower max_tokens, or use throughput mode",
+        )),
+        Some(mode) => Ok(mode),
     }
 }
 

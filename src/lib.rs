@@ -50,8 +50,8 @@ mod tensor;
 mod view;
 
 pub use arguments::{Input, Output, Routing, ScaleFormat, Sum};
-pub use buffer::{Buffer, Region};
-pub use config::{Backend, Config, ConfigBuilder};
+pub use buffer::{Buffer, Pending, Region};
+pub use config::{Backend, Config, ConfigBuilder, Mode};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use plan::{Counts, Plan, PlanSpec};

@@ -60,8 +60,9 @@ impl PlanSpec {
         Self { max_tokens: Some(tokens), ..self }
     }
 
-    /// The most rows that this rank receives. The default is the worst case. Past the budget no
-    /// rank moves a row, and all get [`Error::RowBudget`].
+    /// The most rows that this rank receives. The default is the worst case. Past the budget this
+    /// rank receives nothing, and all ranks get [`Error::RowBudget`]. In latency mode the others
+    /// may get it only from the next call on the plan.
     pub fn row_budget(self, rows: usize) -> Self {
         Self { row_budget: Some(rows), ..self }
     }
@@ -128,6 +129,8 @@ pub struct Plan {
     pub(crate) max_tokens: usize,
     /// How many tokens the last route had.
     pub(crate) tokens: Option<usize>,
+    /// The latency kernels routed it, which leave out what only the other protocol needs.
+    pub(crate) partial: bool,
 }
 
 impl Plan {
@@ -141,7 +144,8 @@ impl Plan {
         self.header_field(std::mem::offset_of!(abi::PlanHeader, rows))
     }
 
-    /// i32 `[1, 1]`: 0, or the most rows that any rank's budget lacks. Equal on all ranks.
+    /// i32 `[1, 1]`: 0, or the most rows that any rank's budget lacks. In latency mode it may
+    /// cover only this rank.
     pub fn overflow(&self) -> View<'_> {
         self.header_field(std::mem::offset_of!(abi::PlanHeader, overflow))
     }

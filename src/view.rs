@@ -111,7 +111,7 @@ impl<'a> View<'a> {
     pub fn from_cuda<T: Element>(elements: &'a CudaSlice<T>, columns: usize) -> Result<Self> {
         let shape = shape_of(elements.len(), columns)?;
         let (address, _access) = elements.device_ptr(elements.stream());
-        let owner = Owner::Stream(RawStream(elements.stream().cu_stream() as usize));
+        let owner = Owner::Stream(elements.stream().as_ref().into());
         Ok(Self::new(address, T::DTYPE, shape, Backend::Cuda, owner))
     }
 

@@ -22,12 +22,11 @@ impl Engine {
     pub(super) fn new(
         location: &Location,
         config: &Config,
-        ranks: usize,
         budgets_on_device: &[Option<usize>],
     ) -> Result<Self> {
         Ok(match location {
             Location::Cuda(device) => {
-                Self::Cuda(Box::new(Cuda::new(device, config, ranks, budgets_on_device)?))
+                Self::Cuda(Box::new(Cuda::new(device, config, budgets_on_device)?))
             }
             Location::Host => Self::Host,
         })
@@ -107,6 +106,21 @@ impl Engine {
         match self {
             Self::Cuda(cuda) => Some(cuda.queue.stream()),
             Self::Host => None,
+        }
+    }
+
+    pub(super) fn stream_owner(&self) -> Option<Arc<CudaStream>> {
+        match self {
+            Self::Cuda(cuda) => cuda.queue.stream_owner(),
+            Self::Host => None,
+        }
+    }
+
+    /// Makes later work on `stream` wait for the calls so far.
+    pub(super) fn precede(&self, stream: Option<&CudaStream>) -> Result<()> {
+        match (self, stream) {
+            (Self::Cuda(cuda), Some(stream)) => cuda.queue.precede(stream.into()),
+            _ => Ok(()),
         }
     }
 

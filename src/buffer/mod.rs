@@ -1,10 +1,12 @@
 //! The public operations. They validate once, then hand one [`abi::Call`] to a backend.
 
+mod calls;
 mod checks;
 mod engine;
 mod operations;
 mod setup;
 mod storage;
+mod submit;
 
 use std::fmt;
 use std::sync::Arc;
@@ -13,7 +15,9 @@ use cudarc::driver::CudaStream;
 
 use self::engine::Engine;
 pub use self::storage::Region;
-use crate::config::{Backend, Config};
+use self::submit::Halves;
+pub use self::submit::Pending;
+use crate::config::{Backend, Config, Mode};
 use crate::driver::RawStream;
 use crate::error::{Error, Result};
 use crate::layout::Window;
@@ -47,6 +51,7 @@ pub struct Buffer {
     window: HeapBlock,
     heap: SymmetricHeap,
     ranks_on_device: usize,
+    halves: Halves,
 }
 
 impl Buffer {
@@ -66,6 +71,11 @@ impl Buffer {
             Engine::Cuda(_) => Backend::Cuda,
             Engine::Host => Backend::Host,
         }
+    }
+
+    /// The protocol in use.
+    pub fn mode(&self) -> Mode {
+        self.layout.mode
     }
 
     /// The host, or this rank's GPU.
@@ -107,7 +117,7 @@ impl Buffer {
                 format!("use one on the buffer's GPU, {}", device.ordinal()),
             ));
         }
-        self.engine.set_stream(RawStream(stream.cu_stream() as usize), Some(stream.clone()))
+        self.engine.set_stream(stream.as_ref().into(), Some(stream.clone()))
     }
 
     /// [`set_stream`](Self::set_stream) for a `CUstream` from elsewhere. When only one of the two

@@ -1,13 +1,13 @@
 //! Route, dispatch, combine and their backward passes.
 
 use super::Buffer;
-use super::checks::{ROW_ALIGNMENT, disjoint, has_dtype, has_shape};
+use super::calls::routed_tokens;
+use super::submit::{Pending, WHOLE};
 use crate::abi;
-use crate::arguments::{Input, Output, Routing, ScaleFormat, Sum};
-use crate::config::{Backend, within};
-use crate::error::{Error, Result};
+use crate::arguments::{Input, Output, Routing, Sum};
+use crate::error::Result;
 use crate::plan::{Counts, Plan};
-use crate::view::{DType, View, ViewMut};
+use crate::view::{View, ViewMut};
 
 impl Buffer {
     /// Routes `plan` and sends `input`'s tokens along it. The plan then holds the received ids,
@@ -19,19 +19,28 @@ impl Buffer {
         input: impl Into<Input<'a>>,
         output: impl Into<Output<'a>>,
     ) -> Result<()> {
-        let tokens = routing.topk_idx.rows;
-        let route = self.route_call(plan, routing)?;
-        let dispatch = self.dispatch_call(plan, tokens, input.into(), output.into())?;
-        plan.tokens = Some(tokens);
-        self.submit(&[route, dispatch])
+        self.submit_dispatch(plan, routing, input.into(), output.into(), WHOLE)?;
+        self.settle()
+    }
+
+    /// The send half of [`dispatch`](Self::dispatch): see [`Pending`].
+    pub fn start_dispatch<'a>(
+        &mut self,
+        plan: &'a mut Plan,
+        routing: Routing<'a>,
+        input: impl Into<Input<'a>>,
+        output: impl Into<Output<'a>>,
+    ) -> Result<Pending<'a>> {
+        let rest =
+            self.submit_dispatch(plan, routing, input.into(), output.into(), abi::HALF_SEND)?;
+        self.pending(rest)
     }
 
     /// Routes `plan` and moves no rows. With [`counts`](Self::counts) and
     /// [`dispatch_planned`](Self::dispatch_planned), this lets the caller allocate exactly.
     pub fn route(&mut self, plan: &mut Plan, routing: Routing<'_>) -> Result<()> {
-        let call = self.route_call(plan, routing)?;
-        plan.tokens = Some(routing.topk_idx.rows);
-        self.submit(&[call])
+        self.submit_route(plan, &self.route_call(plan, routing)?)?;
+        self.settle()
     }
 
     /// Reads what a routed plan brings to this rank. Local; waits like
@@ -52,7 +61,8 @@ impl Buffer {
         output: impl Into<Output<'a>>,
     ) -> Result<()> {
         let call = self.dispatch_call(plan, routed_tokens(plan)?, input.into(), output.into())?;
-        self.submit(&[call])
+        self.submit_planned(plan, &call)?;
+        self.settle()
     }
 
     /// Sums each token's rows into `output`, `[tokens, hidden]`, as [`Sum`] describes. Padding
@@ -63,32 +73,21 @@ impl Buffer {
         sum: impl Into<Sum<'a>>,
         output: ViewMut<'_>,
     ) -> Result<()> {
-        let (sum, output, tokens) = (sum.into(), output.0, routed_tokens(plan)?);
-        let mut call = self.call(abi::OP_COMBINE, plan, tokens)?;
-        has_dtype("combine's input", &sum.rows, &DType::FLOATS)?;
-        self.check_rows("combine's input", &sum.rows)?;
-        let token_sides = [("combine's output", Some(output))];
-        let biases = sum.biases.map(|bias| ("a bias", bias));
-        for (name, view) in token_sides.into_iter().chain(biases) {
-            if let Some(view) = view {
-                self.check_like(name, &view, tokens, &sum.rows)?;
-            }
-        }
-        if sum.weighted {
-            needs_expert_major(plan)?;
-        }
-        if let Some(weights) = &sum.weights {
-            self.check_weights("the weights", weights, [tokens, plan.raw.topk as usize])?;
-        }
-        disjoint(&[Some(output)], &[Some(sum.rows), sum.weights, sum.biases[0], sum.biases[1]])?;
+        let call = self.combine_call(plan, sum.into(), output)?;
+        self.submit_combine(plan, call, WHOLE)?;
+        self.settle()
+    }
 
-        self.set_rows(&mut call, &output, &sum.rows);
-        call.weights = address(sum.weights);
-        call.biases = sum.biases.map(address);
-        call.ring = self.layout.combine_ring(output.row_bytes(), plan.raw.topk as usize);
-        call.greeting.set_term(abi::TERM_WEIGHTED, sum.weighted.into());
-        call.greeting.set_term(abi::TERM_UNSUMMED, u32::from(sum.unsummed) & plan.raw.expert_major);
-        self.submit(&[call])
+    /// The send half of [`combine`](Self::combine): see [`Pending`].
+    pub fn start_combine<'a>(
+        &mut self,
+        plan: &'a Plan,
+        sum: impl Into<Sum<'a>>,
+        output: ViewMut<'a>,
+    ) -> Result<Pending<'a>> {
+        let call = self.combine_call(plan, sum.into(), output)?;
+        let rest = self.submit_combine(plan, call, abi::HALF_SEND)?;
+        self.pending(rest)
     }
 
     /// The backward pass of a combine of `rows` with the plan's weights, in one pass.
@@ -105,22 +104,9 @@ impl Buffer {
         grad_rows: ViewMut<'_>,
         grad_weights: ViewMut<'_>,
     ) -> Result<()> {
-        let (grad_rows, grad_weights, tokens) = (grad_rows.0, grad_weights.0, routed_tokens(plan)?);
-        let mut call = self.call(abi::OP_COMBINE_BACKWARD, plan, tokens)?;
-        needs_expert_major(plan)?;
-        has_dtype("rows", &rows, &DType::FLOATS)?;
-        self.check_rows("rows", &rows)?;
-        self.check_like("grad_output", &grad_output, tokens, &rows)?;
-        self.check_like("grad_rows", &grad_rows, rows.rows, &rows)?;
-        self.check_weights("grad_weights", &grad_weights, [tokens, plan.raw.topk as usize])?;
-        disjoint(&[Some(grad_rows), Some(grad_weights)], &[Some(grad_output), Some(rows)])?;
-
-        self.set_rows(&mut call, &grad_output, &grad_rows);
-        call.greeting.tokens_place = self.place(&grad_output);
-        call.forward_rows = rows.address;
-        call.weights = grad_weights.address;
-        call.ring = self.layout.dispatch_ring(rows.row_bytes(), 0);
-        self.submit(&[call])
+        let call = self.backward_call(plan, grad_output, rows, grad_rows, grad_weights)?;
+        self.submit_planned(plan, &call)?;
+        self.settle()
     }
 
     /// The backward pass of dispatch's weights: brings each slot's value in `values`, shaped like
@@ -132,203 +118,7 @@ impl Buffer {
         values: View<'_>,
         output: ViewMut<'_>,
     ) -> Result<()> {
-        let (output, tokens) = (output.0, routed_tokens(plan)?);
-        let mut call = self.call(abi::OP_COMBINE_WEIGHTS, plan, tokens)?;
-        let per_row = plan.raw.weights_per_row() as usize;
-        self.check_weights("the values", &values, [values.rows, per_row])?;
-        self.check_weights("the output", &output, [tokens, plan.raw.topk as usize])?;
-        disjoint(&[Some(output)], &[Some(values)])?;
-
-        call.rows = values.address;
-        call.weights = output.address;
-        call.greeting.room_rows = room(&call, &values);
-        self.submit(&[call])
+        self.submit_planned(plan, &self.weights_call(plan, values, output)?)?;
+        self.settle()
     }
-
-    fn route_call(&self, plan: &Plan, routing: Routing<'_>) -> Result<abi::Call> {
-        let Routing { topk_idx, weights } = routing;
-        let shape = [topk_idx.rows, plan.raw.topk as usize];
-        if topk_idx.rows > plan.max_tokens {
-            return Err(Error::invalid(
-                format!("{} tokens exceed the limit of {}", topk_idx.rows, plan.max_tokens),
-                "split the batch, or raise max_tokens in the config and the plan",
-            ));
-        }
-        let mut call = self.call(abi::OP_ROUTE, plan, topk_idx.rows)?;
-        has_dtype("topk_idx", &topk_idx, &[DType::I32, DType::I64])?;
-        has_shape("topk_idx", &topk_idx, shape)?;
-        self.check_dense("topk_idx", &topk_idx)?;
-        if let Some(weights) = &weights {
-            self.check_weights("the weights", weights, shape)?;
-        }
-        call.ids = topk_idx.address;
-        call.wide_ids = (topk_idx.dtype == DType::I64).into();
-        call.weights = address(weights);
-        Ok(call)
-    }
-
-    fn dispatch_call(
-        &self,
-        plan: &Plan,
-        tokens: usize,
-        input: Input<'_>,
-        output: Output<'_>,
-    ) -> Result<abi::Call> {
-        let (rows, row_scales) = (output.data.0, output.scales.map(|scales| scales.0));
-        let mut call = self.call(abi::OP_DISPATCH, plan, tokens)?;
-        let hidden = input.data.columns;
-        has_shape("dispatch's input", &input.data, [tokens, hidden])?;
-        self.check_rows("dispatch's input", &input.data)?;
-        let sent = if input.quantize.is_some() { DType::U8 } else { input.data.dtype };
-        has_dtype("dispatch's output", &rows, &[sent])?;
-        has_shape("dispatch's output", &rows, [rows.rows, hidden])?;
-        self.check_rows("dispatch's output", &rows)?;
-        disjoint(&[Some(rows), row_scales], &[Some(input.data), input.scales])?;
-
-        self.set_rows(&mut call, &input.data, &rows);
-        let scale_bytes = self.set_scales(&mut call, &input, row_scales)?;
-        if input.quantize.is_none() {
-            call.greeting.tokens_place = self.place(&input.data);
-        }
-        call.ring = self.layout.dispatch_ring(rows.row_bytes(), scale_bytes);
-        Ok(call)
-    }
-
-    /// Describes the scales on both sides of a dispatch, and returns their bytes a row.
-    fn set_scales(
-        &self,
-        call: &mut abi::Call,
-        input: &Input<'_>,
-        output: Option<View<'_>>,
-    ) -> Result<usize> {
-        let blocks = input.data.columns.div_ceil(abi::FP8_BLOCK as usize);
-        let (quantize, sent) = match input.quantize {
-            None => (abi::QUANTIZE_NONE, input.scales.map(|scales| (scales.dtype, scales.columns))),
-            Some(ScaleFormat::F32) => (abi::QUANTIZE_F32, Some((DType::F32, blocks))),
-            Some(ScaleFormat::PowerOfTwo) => {
-                (abi::QUANTIZE_POWER_OF_TWO, Some((DType::F32, blocks)))
-            }
-            Some(ScaleFormat::Ue8m0) => {
-                (abi::QUANTIZE_UE8M0, Some((DType::I32, blocks.div_ceil(4))))
-            }
-        };
-        let ((dtype, columns), output) = match (sent, output) {
-            (None, None) => return Ok(0),
-            (Some(sent), Some(output)) => (sent, output),
-            _ => {
-                return Err(Error::invalid(
-                    "only one side of the dispatch has scales",
-                    "use Output::scaled exactly when the input is scaled or quantized",
-                ));
-            }
-        };
-        if input.quantize.is_some() {
-            has_dtype("the input to quantize", &input.data, &DType::FLOATS)?;
-        }
-        has_dtype("the output's scales", &output, &[dtype])?;
-        has_shape("the output's scales", &output, [output.rows, columns])?;
-        within("the size of one scale in bytes", dtype.size(), 1, 4)?;
-        within("the size of a row's scales in bytes", output.row_bytes(), 1, abi::SLAB_BYTES as _)?;
-        self.check_usable("the output's scales", &output)?;
-        if let Some(scales) = &input.scales {
-            has_shape("the input's scales", scales, [input.data.rows, columns])?;
-            self.check_usable("the input's scales", scales)?;
-        }
-
-        let in_words = |view: &View<'_>| {
-            view.is_contiguous() && (view.address as usize | view.row_bytes()).is_multiple_of(4)
-        };
-        let widened = in_words(&output) && input.scales.as_ref().is_none_or(in_words);
-        let describe = |view: View<'_>| abi::Scales {
-            address: view.address,
-            row_stride: (view.strides[0] * dtype.size()) as u64,
-            column_stride: if widened { 4 } else { view.strides[1] * dtype.size() } as u64,
-        };
-        call.quantize = quantize;
-        call.scale_unit = if widened { 4 } else { dtype.size() as u32 };
-        call.token_scales = input.scales.map(describe).unwrap_or_default();
-        call.row_scales = describe(output);
-        // Peers write only whole rows of scales; the receiver spreads any other layout itself.
-        if output.is_contiguous() && output.address.is_multiple_of(ROW_ALIGNMENT as u64) {
-            call.greeting.scales_place = self.place(&output);
-        }
-        call.greeting.room_rows = room(call, &output);
-        call.greeting.set_term(abi::TERM_SCALE_BYTES, output.row_bytes() as u32);
-        Ok(output.row_bytes())
-    }
-
-    fn set_rows(&self, call: &mut abi::Call, tokens: &View<'_>, rows: &View<'_>) {
-        call.tokens = tokens.address;
-        call.token_bytes = tokens.row_bytes() as u32;
-        call.token_scalar = tokens.dtype as u32;
-        call.rows = rows.address;
-        call.greeting.rows_place = self.place(rows);
-        call.greeting.room_rows = room(call, rows);
-        call.greeting.set_term(abi::TERM_SCALAR, rows.dtype as u32);
-        call.greeting.set_term(abi::TERM_ROW_BYTES, rows.row_bytes() as u32);
-    }
-
-    /// What every call has in common.
-    fn call(&self, operation: abi::Operation, plan: &Plan, tokens: usize) -> Result<abi::Call> {
-        self.check_not_spent()?;
-        self.check_usable("the plan", &plan.memory.view())?;
-        let mut greeting = abi::Greeting {
-            tokens: tokens as u32,
-            room_rows: plan.raw.budget,
-            ..Default::default()
-        };
-        greeting.set_term(abi::TERM_OPERATION, operation);
-        greeting.set_term(abi::TERM_EXPERTS, plan.raw.experts);
-        greeting.set_term(abi::TERM_TOPK, plan.raw.topk);
-        greeting.set_term(abi::TERM_EXPERT_MAJOR, plan.raw.expert_major);
-        greeting.set_term(abi::TERM_ALIGNMENT, plan.raw.alignment);
-        greeting.set_term(abi::TERM_EXPERT_CAPACITY, plan.raw.expert_capacity);
-        Ok(abi::Call {
-            window: self.window.address(),
-            reports: self.mailbox.address(),
-            timeout_ns: self.config.timeout.as_nanos() as u64,
-            layout: self.layout.offsets,
-            rank: self.rank() as u32,
-            ranks: self.ranks() as u32,
-            chunk_tokens: self.layout.chunk_tokens as u32,
-            plan: plan.raw,
-            greeting,
-            ..Default::default()
-        })
-    }
-
-    fn submit(&mut self, calls: &[abi::Call]) -> Result<()> {
-        for call in calls {
-            // SAFETY: the call was built from checked views, whose contracts cover its run.
-            unsafe { self.engine.run(call) }?;
-        }
-        // On a GPU a notice may be one rank's alone and of any age. Returning it here would
-        // make that rank believe that it missed a call which its peers made.
-        if self.backend() == Backend::Host { self.take_report() } else { Ok(()) }
-    }
-}
-
-fn routed_tokens(plan: &Plan) -> Result<usize> {
-    plan.tokens.ok_or_else(|| {
-        Error::invalid("the plan has not been routed", "pass it to dispatch or route first")
-    })
-}
-
-fn needs_expert_major(plan: &Plan) -> Result<()> {
-    if plan.raw.expert_major != 0 {
-        return Ok(());
-    }
-    Err(Error::invalid(
-        "a compact row stands for all of a rank's experts, so no one weight applies to it",
-        "apply Plan::weights while summing the experts, or use an expert-major plan",
-    ))
-}
-
-/// The call's room, cut to the rows of `view`.
-fn room(call: &abi::Call, view: &View<'_>) -> u32 {
-    view.rows.min(call.greeting.room_rows as usize) as u32
-}
-
-fn address(view: Option<View<'_>>) -> u64 {
-    view.map_or(0, |view| view.address)
 }

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::Buffer;
 use super::engine::Engine;
+use super::submit::Halves;
 use crate::abi;
 use crate::config::{Backend, Config};
 use crate::error::{Error, Result};
@@ -74,7 +75,7 @@ impl Buffer {
         let prepared = (|| {
             let bases = peer_bases(&heap)?;
             let mut buffer = Self {
-                engine: Engine::new(heap.location(), config, heap.size(), &budgets)?,
+                engine: Engine::new(heap.location(), config, &budgets)?,
                 id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
                 config: config.clone(),
                 layout,
@@ -83,6 +84,7 @@ impl Buffer {
                 window,
                 heap,
                 ranks_on_device: budgets.len(),
+                halves: Halves::default(),
             };
             // SAFETY: the flags lead the window, which no peer touches before the verdict below.
             unsafe { buffer.engine.zero(buffer.window.address(), layout.flag_bytes) }?;

@@ -47,7 +47,7 @@ impl Buffer {
         let raw = layout.at(memory.view().address);
         // SAFETY: the header, counts and offsets lie before the sources in the new allocation.
         unsafe { self.engine.zero(raw.header, (raw.sources - raw.header) as usize) }?;
-        Ok(Plan { memory, raw, max_tokens: layout.max_tokens, tokens: None })
+        Ok(Plan { memory, raw, max_tokens: layout.max_tokens, tokens: None, partial: false })
     }
 
     /// Copies a contiguous tensor in stream order. If either side is host memory, it waits like

@@ -21,7 +21,7 @@ struct Shared {
 
 struct State {
     stream: RawStream,
-    _owner: Option<Arc<CudaStream>>,
+    owner: Option<Arc<CudaStream>>,
     /// Dropped during a capture, where a free would become part of the graph.
     unfreed: Vec<u64>,
 }
@@ -34,7 +34,7 @@ struct Allocation {
 impl Queue {
     pub(super) fn new(device: &Device) -> Result<Self> {
         let own_stream = OwnedStream::new(device)?;
-        let state = State { stream: own_stream.raw(), _owner: None, unfreed: Vec::new() };
+        let state = State { stream: own_stream.raw(), owner: None, unfreed: Vec::new() };
         Ok(Self(Arc::new(Shared {
             device: device.clone(),
             switch: Event::new(device)?,
@@ -47,20 +47,23 @@ impl Queue {
         self.0.state().stream
     }
 
+    pub(crate) fn stream_owner(&self) -> Option<Arc<CudaStream>> {
+        self.0.state().owner.clone()
+    }
+
     pub(crate) fn set_stream(
         &self,
         stream: RawStream,
         owner: Option<Arc<CudaStream>>,
     ) -> Result<()> {
-        let (device, mut state) = (&self.0.device, self.0.state());
-        if stream != state.stream
-            && device.is_capturing(stream)? == device.is_capturing(state.stream)?
-        {
-            self.0.switch.record(state.stream)?;
-            self.0.switch.make_wait(stream)?;
-        }
-        (state.stream, state._owner) = (stream, owner);
+        let mut state = self.0.state();
+        self.0.order(state.stream, stream)?;
+        (state.stream, state.owner) = (stream, owner);
         Ok(())
+    }
+
+    pub(crate) fn precede(&self, stream: RawStream) -> Result<()> {
+        self.0.order(self.stream(), stream)
     }
 
     pub(crate) fn drain(&self) -> Result<()> {
@@ -115,6 +118,15 @@ impl Shared {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// An event cannot lead into or out of a capture.
+    fn order(&self, first: RawStream, then: RawStream) -> Result<()> {
+        if first != then && self.device.is_capturing(first)? == self.device.is_capturing(then)? {
+            self.switch.record(first)?;
+            self.switch.make_wait(then)?;
+        }
+        Ok(())
+    }
+
     fn free_dropped(&self, state: &mut State) {
         for address in state.unfreed.drain(..) {
             // SAFETY: its tensor is gone, and every call that used it is earlier on the stream.
@@ -132,5 +144,11 @@ impl Drop for Allocation {
         if matches!(self.queue.device.is_capturing(state.stream), Ok(false)) {
             self.queue.free_dropped(&mut state);
         }
+    }
+}
+
+impl From<&CudaStream> for RawStream {
+    fn from(stream: &CudaStream) -> Self {
+        Self(stream.cu_stream() as usize)
     }
 }

@@ -23,6 +23,12 @@ pub(crate) unsafe fn run(call: &abi::Call) {
     // SAFETY: the caller's contract.
     let job = unsafe { Job::new(call) };
     match call.greeting.term(abi::TERM_OPERATION) {
+        // There are no launches to save and no SMs to free, so the send half does everything.
+        _ if call.halves == abi::HALF_RECEIVE => {}
+        abi::OP_DISPATCH if call.halves != 0 => {
+            plan::route(job);
+            Link::new(job).exchange(dispatch::dispatch);
+        }
         abi::OP_ROUTE => plan::route(job),
         abi::OP_COMBINE => {
             Link::new(job).exchange(combine::combine);
@@ -137,7 +143,7 @@ impl<'a> Job<'a> {
 }
 
 fn has(flags: u8, flag: abi::SlotFlag) -> bool {
-    u32::from(flags) & flag != 0
+    u32::from(flags) & flag == flag
 }
 
 fn row_at(base: u64, row: impl TryInto<u64>, bytes: usize) -> u64 {

@@ -16,7 +16,7 @@ pub(super) fn route(job: Job<'_>) {
     for peer in &link.peers {
         job.write(peer.window + job.layout.counts, mine.clone()).copy_from_slice(&counts);
     }
-    let bases = match link.open(job.greeting) {
+    let bases = match link.open(abi::Greeting { room_rows: job.plan.budget, ..job.greeting }) {
         Verdict::Proceed => lay_out(&mut link),
         Verdict::Skip => None,
         Verdict::Spent => return,
@@ -48,8 +48,8 @@ fn count(link: &Link<'_>) -> Vec<u32> {
         let first = token * topk;
         routes.clear();
         routes.extend((0..topk).map(|slot| {
-            let id = match job.wide_ids {
-                0 => job.get::<i32>(job.ids, first + slot).into(),
+            let id = match job.ids_kind {
+                abi::IDS_I32 => job.get::<i32>(job.ids, first + slot).into(),
                 _ => job.get::<i64>(job.ids, first + slot),
             };
             let expert = usize::try_from(id).ok().filter(|&expert| expert < experts);
@@ -67,7 +67,7 @@ fn count(link: &Link<'_>) -> Vec<u32> {
                 others.iter().flatten().all(|&(_, other)| other != rank)
             };
             let last = elsewhere(&routes[index + 1..]);
-            let alone = last && elsewhere(&routes[..index]);
+            let leading = elsewhere(&routes[..index]);
             let rows = [next(experts + ranks + rank, last), next(expert, true)];
             let flag = |set: bool, flag: abi::SlotFlag| if set { flag } else { 0 };
             *slot = abi::Slot {
@@ -78,7 +78,7 @@ fn count(link: &Link<'_>) -> Vec<u32> {
                 rank: rank as u8,
                 flags: (abi::SLOT_ROUTED
                     | flag(last, abi::SLOT_LAST)
-                    | flag(alone, abi::SLOT_ALONE)) as u8,
+                    | flag(leading, abi::SLOT_FIRST)) as u8,
             };
         }
     }
@@ -130,7 +130,11 @@ fn lay_out(link: &mut Link<'_>) -> Option<Vec<u32>> {
 
     let (rows, overflow) = (link.greetings[me].needed_rows, link.overflow());
     let id = (link.epoch as u32).max(1);
-    job.set(plan.header, 0, abi::PlanHeader { rows, overflow, tokens: job.greeting.tokens, id });
+    job.set(
+        plan.header,
+        0,
+        abi::PlanHeader { rows, overflow, dropped: 0, tokens: job.greeting.tokens, id },
+    );
     if overflow > 0 {
         counts.fill(0);
         offsets.fill(0);
@@ -151,7 +155,7 @@ fn place(job: Job<'_>, bases: &[u32]) {
             token: (index / topk) as u32,
             row: slot.row,
             weight: slot.weight,
-            local_expert: (expert - local_experts(job, rank).start) as u16,
+            label: (expert - local_experts(job, rank).start) as u16,
             slot: (index % topk) as u8,
             flags: slot.flags,
         };
@@ -187,7 +191,7 @@ fn collect(link: &Link<'_>) {
         for entry in entries.iter() {
             job.set(plan.row_weights, value_index(job, entry), entry.weight);
             if plan.expert_major == 0 {
-                job.set(plan.row_ids, value_index(job, entry), i32::from(entry.local_expert));
+                job.set(plan.row_ids, value_index(job, entry), i32::from(entry.label));
             }
         }
     }

@@ -104,3 +104,20 @@ fn mpi_is_left_alone() {
     let mut command = program(&format!("check --json {SMALL}"));
     assert_eq!(Ran::of(command.env("OMPI_MCA_pml", "absent")).records().len(), 8);
 }
+
+#[test]
+fn a_round_trip_counts_both_ways_in_the_chosen_mode() {
+    for (choice, mode) in [("auto", "latency"), ("throughput", "throughput")] {
+        let args = format!(
+            "bench --json {SMALL} --experts 2 --topk 2 --repeats 2 --op round-trip \
+             --dtype fp8-fused --mode {choice}"
+        );
+        let [record] = &Ran::of(&mut program(&args)).records()[..] else {
+            panic!("not one record")
+        };
+        assert_eq!((&record["mode"], &record["layout"]), (&mode.into(), &"expert".into()));
+        // 144 bytes and two scales go out, and 144 BF16 values come back.
+        assert_eq!(record["remote_bytes"], 2 * 33 * (144 + 8 + 288));
+        assert_eq!(record["min_remote_bytes"], record["remote_bytes"]);
+    }
+}

@@ -1,7 +1,7 @@
 //! One suite for every backend and every kind of rank, judged by the program's oracle.
 //!
 //! A scenario is what one rank does. The macro below turns each into a test on host threads and
-//! two on GPU threads, and the tests under mpirun go through the whole list in one job.
+//! two on GPU threads, and the tests under mpirun go through a protocol's whole list in one job.
 
 mod checker;
 mod gpu;
@@ -16,9 +16,9 @@ use harness::{Rig, Scenario};
 const RANKS: usize = 3;
 
 macro_rules! on_threads {
-    ($rig:expr, $(#[$attribute:meta])* $name:ident, $ranks:expr, $scenario:path) => {
+    ($rig:expr, [$($attribute:meta)?], $name:ident, $ranks:expr, $scenario:path) => {
         #[test]
-        $(#[$attribute])*
+        $(#[$attribute])?
         fn $name() {
             $rig.on_threads($ranks, $scenario);
         }
@@ -27,33 +27,48 @@ macro_rules! on_threads {
 
 macro_rules! suite {
     (
-        scenarios: { $($module:ident: [$($name:ident),* $(,)?]),* $(,)? },
-        rank_counts: { $($counted:ident: $ranks:literal),* $(,)? } $(,)?
+        $protocol:ident: $rig:expr,
+        scenarios: { $($module:ident: [$($name:ident),* $(,)?]),* $(,)? } $(,)?
     ) => {
-        const SCENARIOS: &[(&str, Scenario)] =
-            &[$($((stringify!($name), scenarios::$module::$name)),*),*];
-
-        mod host_threads {
+        mod $protocol {
             use super::*;
-            $($(on_threads!(Rig::HOST, $name, RANKS, scenarios::$module::$name);)*)*
-            $(on_threads!(Rig::HOST, $counted, $ranks, scenarios::shapes::any_rank_count);)*
-            on_threads!(Rig::HOST, seventy_two_ranks, 72, scenarios::shapes::any_rank_count);
+
+            const SCENARIOS: &[(&str, Scenario)] =
+                &[$($((stringify!($name), scenarios::$module::$name)),*),*];
+
+            suite!(@threads host_threads, $rig(Rig::HOST), [], [$($($module::$name)*)*]);
+            suite!(@threads gpu_threads, $rig(Rig::GPU), [ignore = "needs a GPU"], [$($($module::$name)*)*]);
+            suite!(@threads gpu_plain_loads, $rig(Rig::PLAIN_LOADS), [ignore = "needs a GPU"], [$($($module::$name)*)*]);
+            on_threads!($rig(Rig::HOST), [], host_seventy_two_ranks, 72, scenarios::shapes::any_rank_count);
+
+            #[test]
+            fn host_mpirun() {
+                $rig(Rig::HOST).on_processes(2, concat!(stringify!($protocol), "::host_mpirun"), SCENARIOS);
+            }
+
+            /// Processes that share a GPU take minutes over this unless MPS is running.
+            #[test]
+            #[ignore = "needs a GPU"]
+            fn gpu_mpirun() {
+                $rig(Rig::GPU).on_processes(4, concat!(stringify!($protocol), "::gpu_mpirun"), SCENARIOS);
+            }
         }
-        suite!(@gpu gpu_threads, Rig::GPU, [$($($module::$name)*)*], [$($counted $ranks)*]);
-        suite!(@gpu gpu_plain_loads, Rig::PLAIN_LOADS, [$($($module::$name)*)*], [$($counted $ranks)*]);
     };
-    (@gpu $group:ident, $rig:expr, [$($module:ident::$name:ident)*], [$($counted:ident $ranks:literal)*]) => {
+    (@threads $group:ident, $rig:expr, $marks:tt, [$($module:ident::$name:ident)*]) => {
         mod $group {
             use super::*;
-            $(on_threads!($rig, #[ignore = "needs a GPU"] $name, RANKS, scenarios::$module::$name);)*
-            $(on_threads!(
-                $rig, #[ignore = "needs a GPU"] $counted, $ranks, scenarios::shapes::any_rank_count
-            );)*
+            $(on_threads!($rig, $marks, $name, RANKS, scenarios::$module::$name);)*
+            on_threads!($rig, $marks, one_rank, 1, scenarios::shapes::any_rank_count);
+            on_threads!($rig, $marks, two_ranks, 2, scenarios::shapes::any_rank_count);
+            on_threads!($rig, $marks, six_ranks, 6, scenarios::shapes::any_rank_count);
+            on_threads!($rig, $marks, eight_ranks, 8, scenarios::shapes::any_rank_count);
+            on_threads!($rig, $marks, twelve_ranks, 12, scenarios::shapes::any_rank_count);
         }
     };
 }
 
 suite! {
+    throughput: std::convert::identity,
     scenarios: {
         shapes: [
             any_rank_count,
@@ -110,17 +125,43 @@ suite! {
         ],
         random: [random_steps],
     },
-    rank_counts: { one_rank: 1, two_ranks: 2, six_ranks: 6, eight_ranks: 8, twelve_ranks: 12 },
 }
 
-#[test]
-fn host_mpirun() {
-    Rig::HOST.on_processes(2, "host_mpirun", SCENARIOS);
-}
-
-/// Processes that share a GPU take minutes over this unless MPS is running.
-#[test]
-#[ignore = "needs a GPU"]
-fn gpu_mpirun() {
-    Rig::GPU.on_processes(4, "gpu_mpirun", SCENARIOS);
+suite! {
+    latency: Rig::latency,
+    scenarios: {
+        decode: [
+            a_decode_step,
+            halves_in_every_order_with_slow_ranks,
+            calls_that_would_overtake_too_far_are_refused,
+            a_short_rank_fails_the_step_everywhere,
+            ranks_that_disagree_or_stay_away,
+            the_capacity_decides_the_mode_and_bounds_the_buffer,
+        ],
+        shapes: [
+            any_rank_count,
+            hidden_sizes,
+            topk_values,
+            expert_counts,
+            uneven_and_zero_tokens,
+            all_tokens_to_one_rank,
+            repeated_ids,
+            masked_slots_with_nan_weights,
+            aligned_experts,
+            experts_at_a_fixed_capacity,
+        ],
+        payloads: [
+            every_float_type,
+            every_bit_pattern,
+            special_values_in_sums,
+            every_sum_option,
+            opaque_rows_with_any_scales,
+            fused_quantisation,
+            fused_quantisation_of_edge_blocks,
+        ],
+        plans: [the_worst_case_is_enough, hundreds_of_live_plans, a_plan_routed_again],
+        order: [calls_back_to_back_with_slow_ranks, sm_budgets_that_differ],
+        faults: [ids_out_of_range, bad_arguments, a_late_rank],
+        random: [random_steps],
+    },
 }

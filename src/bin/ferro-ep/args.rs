@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use ferro_ep::memory::{Device, HandleKind, Topology};
-use ferro_ep::{Backend, ConfigBuilder, Memory};
+use ferro_ep::{Backend, ConfigBuilder, Memory, Mode};
 
 use crate::doctor;
 use crate::failure::{Failure, Result};
@@ -154,11 +154,11 @@ pub struct JobArgs {
     #[arg(long, value_name = "OP,..", value_delimiter = ',', default_value = "dispatch,combine")]
     pub op: Vec<Op>,
 
-    /// Orders of the received rows [default: compact for bench, both for check]
+    /// Orders of the received rows [default: both for check; for bench, expert with --mode latency or --op round-trip, else compact]
     #[arg(long, value_name = "LAYOUT,..", value_delimiter = ',')]
     pub layout: Vec<RowOrder>,
 
-    /// Payloads. The FP8 ones are only dispatched
+    /// Payloads. The FP8 ones are only dispatched, and come back as BF16
     #[arg(long, value_name = "DTYPE,..", value_delimiter = ',', default_value = "bf16")]
     pub dtype: Vec<Payload>,
 
@@ -169,6 +169,10 @@ pub struct JobArgs {
     /// SM budgets of a rank, on a GPU [default: 16, or the rank's share of its GPU if less]
     #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = from_one_to(1024))]
     pub sms: Vec<usize>,
+
+    /// The wire protocol; auto goes by the largest token count
+    #[arg(long, value_enum, default_value_t = ModeChoice::Auto)]
+    pub mode: ModeChoice,
 
     /// Use the kernels for GPUs without TMA
     #[arg(long)]
@@ -195,9 +199,28 @@ pub enum HandleChoice {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum ModeChoice {
+    Auto,
+    Throughput,
+    Latency,
+}
+
+impl From<ModeChoice> for Option<Mode> {
+    fn from(choice: ModeChoice) -> Self {
+        match choice {
+            ModeChoice::Auto => None,
+            ModeChoice::Throughput => Some(Mode::Throughput),
+            ModeChoice::Latency => Some(Mode::Latency),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Op {
     Dispatch,
     Combine,
+    /// Dispatch, then combine; on a GPU, timed in a CUDA graph
+    RoundTrip,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

@@ -34,6 +34,7 @@ pub fn covers(workload: &Workload) -> bool {
     let all_rows: usize = case.placement.row_counts().iter().sum();
     let words = all_rows * workload.input.row_bytes() / size_of::<Word>();
     (case.layout, case.payload) == (RowOrder::Compact, Payload::Bf16)
+        && case.op != Op::RoundTrip
         && Count::try_from(words).is_ok()
 }
 
@@ -61,8 +62,8 @@ pub fn seconds_per_call(
     let heartbeat = watchdog(2 * patience(timeout))?;
     exchange.route(ids);
     let mut run = |output: &mut [Word]| match workload.case.op {
-        Op::Dispatch => exchange.dispatch(ids, &input, output),
         Op::Combine => exchange.combine(&input, output),
+        _ => exchange.dispatch(ids, &input, output),
     };
     run(&mut output);
     verify::host_rows("the output of MPI_Alltoallv", bytemuck::cast_slice(&output), 0, expected)?;

@@ -6,17 +6,20 @@ use ferro_ep::memory::{Device, Location};
 use ferro_ep::{Backend, Buffer, DType, Memory};
 use serde_json::json;
 
-use crate::args::{RowMemory, RowOrder};
+use crate::args::{Op, RowMemory, RowOrder};
 use crate::failure::Result;
 use crate::job::{Defaults, Job};
 use crate::oracle::verify;
 use crate::report::{Column, Report};
 use crate::team::Team;
 use crate::timing::seconds_per_call;
-use crate::{baseline, sweep};
+use crate::{baseline, graph, sweep};
 
-pub const DEFAULTS: Defaults =
-    Defaults { layouts: &[RowOrder::Compact], memories: &[RowMemory::Shared] };
+pub const DEFAULTS: Defaults = Defaults {
+    layouts: &[RowOrder::Compact],
+    decode_layouts: &[RowOrder::Expert],
+    memories: &[RowMemory::Shared],
+};
 
 /// What a GPU, or a host's ranks together, copy to find the bandwidth. Far more than any cache.
 const GPU_COPY_BYTES: usize = 1 << 30;
@@ -50,10 +53,15 @@ pub fn run(team: &Team, job: &Job, repeats: Option<usize>) -> Result<()> {
             Some(machine) => machine,
             None => *measured.insert(Machine::measure(team, buffer, report)?),
         };
-        let seconds = seconds_per_call(team, repeats, |calls| {
-            (0..calls).try_for_each(|_| trial.enqueue(buffer))?;
-            Ok(buffer.synchronize()?)
-        })?;
+        let seconds = match buffer.location().clone() {
+            Location::Cuda(gpu) if trial.workload.case.op == Op::RoundTrip => {
+                graph::seconds_per_call(team, &gpu, buffer, trial, repeats)?
+            }
+            _ => seconds_per_call(team, repeats, |calls| {
+                (0..calls).try_for_each(|_| trial.enqueue(buffer))?;
+                Ok(buffer.synchronize()?)
+            })?,
+        };
         let least_bytes: usize = team.gather(trial.workload.least_bytes())?.iter().sum();
         let floor = least_bytes as f64 / machine.copy_bandwidth;
         let mut record = vec![

@@ -9,6 +9,7 @@ use crate::team::Team;
 
 pub const DEFAULTS: Defaults = Defaults {
     layouts: &[RowOrder::Compact, RowOrder::Expert],
+    decode_layouts: &[RowOrder::Compact, RowOrder::Expert],
     memories: &[RowMemory::Shared, RowMemory::Ordinary],
 };
 

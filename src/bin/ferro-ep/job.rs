@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use ferro_ep::{Backend, Config, ConfigBuilder};
 
-use crate::args::{JobArgs, MAX_EXPERTS, MAX_RANKS, MAX_SLOTS, Op, Payload, RowMemory, RowOrder};
+use crate::args::{
+    JobArgs, MAX_EXPERTS, MAX_RANKS, MAX_SLOTS, ModeChoice, Op, Payload, RowMemory, RowOrder,
+};
 use crate::failure::{Failure, Result};
 use crate::npy::Recording;
 use crate::oracle::noise::Seed;
@@ -14,6 +16,8 @@ use crate::oracle::placement::{Layout, Placement};
 /// The lists that a command runs when their flags are absent.
 pub struct Defaults {
     pub layouts: &'static [RowOrder],
+    /// For the latency protocol, which serves only the expert layout.
+    pub decode_layouts: &'static [RowOrder],
     pub memories: &'static [RowMemory],
 }
 
@@ -70,7 +74,7 @@ impl Job {
         let token_counts = or_default(&args.tokens, &[all_tokens]);
         let most_tokens = token_counts.iter().copied().max().unwrap_or(0);
         let config = Config::builder(most_tokens, args.hidden, topk).plain_loads(args.plain_loads);
-        let config = args.group.configure(config, backend);
+        let config = args.group.configure(config.mode(args.mode), backend);
         config.clone().build().map_err(Failure::usage)?;
         if ranks * most_tokens * topk > MAX_SLOTS {
             return Err(Failure::usage(format_args!(
@@ -81,6 +85,9 @@ impl Job {
         }
         let steps = steps(args)?;
 
+        let decodes = args.mode == ModeChoice::Latency || args.op.contains(&Op::RoundTrip);
+        let layouts = if decodes { defaults.decode_layouts } else { defaults.layouts };
+
         let seed = Seed(args.seed);
         let mut cases = Vec::new();
         for tokens in token_counts {
@@ -90,7 +97,7 @@ impl Job {
             };
             ids.iter_mut().for_each(|ids| ids.truncate(tokens * topk));
             let routes = seed.named("weights").routes(ids, experts, topk);
-            for layout in or_default(&args.layout, defaults.layouts) {
+            for layout in or_default(&args.layout, layouts) {
                 let order = match layout {
                     RowOrder::Compact => Layout::Compact,
                     RowOrder::Expert => Layout::ExpertMajor { alignment: 1, capacity: None },
@@ -149,8 +156,7 @@ fn steps(args: &JobArgs) -> Result<Vec<(Op, Payload)>> {
         )));
     }
     let pairs = args.op.iter().flat_map(|&op| args.dtype.iter().map(move |&payload| (op, payload)));
-    let steps: Vec<_> =
-        pairs.filter(|(op, dtype)| *op == Op::Dispatch || !dtype.is_fp8()).collect();
+    let steps: Vec<_> = pairs.filter(|(op, dtype)| *op != Op::Combine || !dtype.is_fp8()).collect();
     if steps.is_empty() {
         return Err(Failure::usage("combine does not sum FP8; use --dtype bf16, fp16 or fp32"));
     }

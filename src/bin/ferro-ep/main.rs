@@ -6,6 +6,7 @@ mod bench;
 mod check;
 mod doctor;
 mod failure;
+mod graph;
 mod job;
 mod launch;
 mod npy;

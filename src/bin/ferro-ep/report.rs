@@ -22,7 +22,7 @@ pub enum Column {
 }
 
 const CONFIGURATION: [Column; 6] = [
-    Column::Text("op", 8),
+    Column::Text("op", 10),
     Column::Text("layout", 7),
     Column::Text("dtype", 9),
     Column::Text("memory", 8),

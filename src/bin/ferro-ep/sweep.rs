@@ -15,8 +15,8 @@ use crate::team::Team;
 use crate::trial::Trial;
 use crate::workload::Workload;
 
-/// The heap rounds up the rows and the scales by less than this together.
-const HEAP_SLACK: usize = 1024;
+/// The heap rounds up a configuration's tensors by less than this together.
+const HEAP_SLACK: usize = 2048;
 
 /// Calls `measure` on each configuration that passed, and prints a record with what it returns.
 pub fn run(
@@ -28,7 +28,7 @@ pub fn run(
     let workload = |case| Workload::new(job, case, team.rank());
     let mut workloads: Vec<_> = job.cases.iter().map(workload).collect();
     let shared = workloads.iter().filter(|_| job.memories.contains(&RowMemory::Shared));
-    let own_heap = shared.map(|work| work.expert_side().bytes() + HEAP_SLACK).max().unwrap_or(0);
+    let own_heap = shared.map(|work| work.expert_bytes() + HEAP_SLACK).max().unwrap_or(0);
     let heap_bytes = team.gather(own_heap)?.into_iter().max().unwrap_or(0);
     check_host_memory(team, job, &workloads)?;
 
@@ -97,10 +97,11 @@ fn device_name(buffer: &Buffer) -> &str {
 
 fn title(team: &Team, job: &Job, buffer: &Buffer) -> String {
     format!(
-        "{} backend on {}, {} handles, {} ranks as {}; hidden {}, top-{} of {} experts",
+        "{} backend on {}, {} handles, {} mode, {} ranks as {}; hidden {}, top-{} of {} experts",
         buffer.backend(),
         device_name(buffer),
         buffer.handle_kind(),
+        buffer.mode(),
         job.ranks,
         if team.world.is_some() { "processes" } else { "threads" },
         job.hidden,
@@ -136,6 +137,8 @@ fn describe(
         ("topk", json!(job.topk)),
         ("ranks", json!(job.ranks)),
         ("backend", json!(buffer.backend().to_string())),
+        ("mode", json!(buffer.mode().to_string())),
+        ("staging_bytes", json!(buffer.staging_bytes())),
         ("handle", json!(buffer.handle_kind().to_string())),
         ("device", json!(device_name(buffer))),
         ("rows", json!(case.placement.row_counts().iter().sum::<usize>())),

@@ -14,6 +14,12 @@ pub struct Trial<'a> {
     plan: Plan,
     ids: Tensor,
     weights: Tensor,
+    legs: Vec<Leg<'a>>,
+}
+
+/// The tensors of one call.
+struct Leg<'a> {
+    workload: &'a Workload,
     input: Scaled<Tensor>,
     output: Scaled<Tensor>,
 }
@@ -22,10 +28,6 @@ impl<'a> Trial<'a> {
     /// Uploads the inputs and poisons the outputs. `memory` holds the experts' side. Local.
     pub fn new(buffer: &mut Buffer, workload: &'a Workload, memory: Memory) -> Result<Self> {
         let (rank, placement) = (buffer.rank(), &workload.case.placement);
-        let (input_memory, output_memory) = match workload.case.op {
-            Op::Dispatch => (Memory::Ordinary, memory),
-            Op::Combine => (memory, Memory::Ordinary),
-        };
         let routes = &placement.routes;
         let ids = Table::from_values(routes.ids[rank].clone(), routes.topk);
         let weights = Table::from_values(routes.weights[rank].clone(), routes.topk);
@@ -34,10 +36,10 @@ impl<'a> Trial<'a> {
             plan: buffer.plan(placement.spec(rank))?,
             ids: verify::upload(buffer, &ids, Memory::Ordinary)?,
             weights: verify::upload(buffer, &weights, Memory::Ordinary)?,
-            input: workload.input.try_map(|table| verify::upload(buffer, table, input_memory))?,
-            output: workload.expected.try_map(|table| {
-                verify::poisoned(buffer, table.dtype, table.shape(), output_memory)
-            })?,
+            legs: workload
+                .legs()
+                .map(|leg| Leg::new(buffer, leg, memory))
+                .collect::<Result<_>>()?,
         })
     }
 
@@ -57,24 +59,56 @@ impl<'a> Trial<'a> {
         buffer.synchronize()?;
         team.barrier()?;
 
-        let expected = &self.workload.expected;
-        verify::plan(buffer, &self.plan, &self.workload.case.placement)?;
-        verify::tensor(buffer, "the output", self.output.data.view(), &expected.data)?;
-        if let Some((scales, expected)) = self.output.scales.as_ref().zip(expected.scales.as_ref())
-        {
-            verify::tensor(buffer, "the scale output", scales.view(), expected)?;
-        }
+        self.verify(buffer)?;
         Ok(team.gather(buffer.remote_bytes()? - before)?.iter().sum())
     }
 
-    /// The call that `bench` times.
+    /// Judges what the last run wrote. Local.
+    pub fn verify(&self, buffer: &mut Buffer) -> Result<()> {
+        verify::plan(buffer, &self.plan, &self.workload.case.placement)?;
+        for Leg { workload: Workload { expected, .. }, output, .. } in &self.legs {
+            verify::tensor(buffer, "the output", output.data.view(), &expected.data)?;
+            if let Some((scales, expected)) = output.scales.as_ref().zip(expected.scales.as_ref()) {
+                verify::tensor(buffer, "the scale output", scales.view(), expected)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The calls that `bench` times.
     pub fn enqueue(&mut self, buffer: &mut Buffer) -> ferro_ep::Result<()> {
+        let routing = Routing::new(self.ids.view()).weights(self.weights.view());
+        self.legs.iter_mut().try_for_each(|leg| leg.enqueue(buffer, &mut self.plan, routing))
+    }
+}
+
+impl<'a> Leg<'a> {
+    fn new(buffer: &mut Buffer, workload: &'a Workload, memory: Memory) -> Result<Self> {
+        let (input_memory, output_memory) = match workload.case.op {
+            Op::Combine => (memory, Memory::Ordinary),
+            _ => (Memory::Ordinary, memory),
+        };
+        Ok(Self {
+            workload,
+            input: workload.input.try_map(|table| verify::upload(buffer, table, input_memory))?,
+            output: workload.expected.try_map(|table| {
+                verify::poisoned(buffer, table.dtype, table.shape(), output_memory)
+            })?,
+        })
+    }
+
+    fn enqueue(
+        &mut self,
+        buffer: &mut Buffer,
+        plan: &mut Plan,
+        routing: Routing,
+    ) -> ferro_ep::Result<()> {
         let case = &self.workload.case;
         let (rows, target) = (self.input.data.view(), self.output.data.view_mut());
         if case.op == Op::Combine {
             let sum = Sum::new(rows);
             let sum = if case.layout == RowOrder::Expert { sum.weighted() } else { sum };
-            return buffer.combine(&self.plan, sum, target);
+            return buffer.combine(plan, sum, target);
         }
         let input = match &self.input.scales {
             Some(scales) => Input::scaled(rows, scales.view()),
@@ -85,7 +119,6 @@ impl<'a> Trial<'a> {
             Some(scales) => Output::scaled(target, scales.view_mut()),
             None => target.into(),
         };
-        let routing = Routing::new(self.ids.view()).weights(self.weights.view());
-        buffer.dispatch(&mut self.plan, routing, input, output)
+        buffer.dispatch(plan, routing, input, output)
     }
 }

@@ -1,5 +1,7 @@
 //! One rank's inputs for a case, and the outputs that the oracle expects.
 
+use std::iter;
+
 use ferro_ep::{DType, ScaleFormat};
 
 use crate::args::{Op, Payload, RowOrder};
@@ -40,6 +42,8 @@ pub struct Workload {
     pub case: Case,
     pub input: Scaled<Table>,
     pub expected: Scaled<Table>,
+    /// The combine of a round trip, whose dispatch this is.
+    pub back: Option<Box<Self>>,
 }
 
 impl Workload {
@@ -59,7 +63,7 @@ impl Workload {
             let recipe = sum::Recipe { weights, ..Default::default() };
             let expected =
                 Scaled { data: sum::combined(placement, rank, rows, recipe), scales: None };
-            return Self { case: case.clone(), input, expected };
+            return Self { case: case.clone(), input, expected, back: None };
         }
 
         let mut data = job.seed.named("tokens").tables(dtype, &tokens, job.hidden);
@@ -74,7 +78,16 @@ impl Workload {
         }
         let received = |sent| placement.dispatched(rank, sent);
         let expected = Scaled { data: received(data), scales: scales.map(received) };
-        Self { case: case.clone(), input, expected }
+        let back = (case.op == Op::RoundTrip).then(|| {
+            let payload = if case.payload.is_fp8() { Payload::Bf16 } else { case.payload };
+            Box::new(Self::new(job, &Case { op: Op::Combine, payload, ..case.clone() }, rank))
+        });
+        Self { case: case.clone(), input, expected, back }
+    }
+
+    /// The workload of each call.
+    pub fn legs(&self) -> impl Iterator<Item = &Self> {
+        iter::once(self).chain(self.back.as_deref())
     }
 
     /// The expected output is kept if it costs more to compute again than to read.
@@ -93,17 +106,22 @@ impl Workload {
     }
 
     /// The tensors on the experts' side, which are also what travels.
-    pub fn expert_side(&self) -> &Scaled<Table> {
-        if self.case.op == Op::Dispatch { &self.expected } else { &self.input }
+    fn expert_side(&self) -> &Scaled<Table> {
+        if self.case.op == Op::Combine { &self.input } else { &self.expected }
+    }
+
+    pub fn expert_bytes(&self) -> usize {
+        self.legs().map(|leg| leg.expert_side().bytes()).sum()
     }
 
     /// This rank's traffic if it read each input once and wrote each output once.
     pub fn least_bytes(&self) -> usize {
-        self.input.bytes() + self.expected.bytes()
+        self.legs().map(|leg| leg.input.bytes() + leg.expected.bytes()).sum()
     }
 
     /// The fewest bytes that can cross between ranks, over the whole job.
     pub fn min_remote_bytes(&self) -> usize {
-        self.case.placement.remote_rows() * self.expert_side().row_bytes()
+        let row_bytes: usize = self.legs().map(|leg| leg.expert_side().row_bytes()).sum();
+        self.case.placement.remote_rows() * row_bytes
     }
 }

@@ -67,8 +67,9 @@ fn the_first_call_is_captured_and_the_routing_changes_between_replays() {
             });
         }
     };
-    Rig::GPU.on_threads(RANKS, scenario);
-    Rig::PLAIN_LOADS.on_threads(RANKS, scenario);
+    for rig in [Rig::GPU, Rig::PLAIN_LOADS, Rig::GPU.latency()] {
+        rig.on_threads(RANKS, scenario);
+    }
 }
 
 /// The graphs differ in size and in their number of calls, so that no flag or parity which the
@@ -76,7 +77,7 @@ fn the_first_call_is_captured_and_the_routing_changes_between_replays() {
 #[test]
 #[ignore = "needs a GPU"]
 fn graphs_and_eager_calls_share_a_buffer_in_any_order() {
-    Rig::GPU.on_threads(RANKS, |rank| {
+    let scenario = |rank: Rank| {
         with_stream(rank, |station, stream| {
             let homes = [vec![Ordinary], vec![Shared], vec![Shared, Ordinary], vec![Ordinary]];
             let layer = |(index, (tokens, row_homes)): (usize, _)| {
@@ -110,6 +111,36 @@ fn graphs_and_eager_calls_share_a_buffer_in_any_order() {
                     replay(station, graph).unwrap();
                     layer.check_all(station);
                     layer.poison_outputs(station);
+                }
+            }
+        });
+    };
+    Rig::GPU.on_threads(RANKS, scenario);
+    Rig::GPU.latency().on_threads(RANKS, scenario);
+}
+
+/// The last rank starts only when the others' send halves have run to their end.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_send_half_waits_for_nobody_and_replays_in_a_graph_of_its_own() {
+    Rig::GPU.latency().on_threads(RANKS, |rank| {
+        with_stream(rank, |station, stream| {
+            let mut prepared =
+                Prepared::new(station, &Step { layout: EXPERT_MAJOR, ..Step::default() });
+            for call in [Call::Dispatch, Call::Combine] {
+                let mut pending = None;
+                let send = capture(station, stream, |buffer| {
+                    prepared.start(buffer, call).map(|started| pending = Some(started))
+                });
+                let receive = capture(station, stream, |buffer| buffer.finish(pending.unwrap()));
+                for _ in 0..5 {
+                    for sends in [!rank.is_last(), rank.is_last()] {
+                        let send = |_: &mut Buffer| Ok(sends.then(|| send.launch().unwrap()));
+                        station.together(|buffer| send(buffer).map(drop)).unwrap();
+                    }
+                    replay(station, &receive).unwrap();
+                    prepared.check(station, call);
+                    prepared.poison_outputs(station);
                 }
             }
         });

@@ -3,7 +3,7 @@
 use std::mem;
 use std::sync::Arc;
 
-use ferro_ep::{Buffer, DType, Input, Output, Plan, Routing, Sum};
+use ferro_ep::{Buffer, DType, Input, Output, Pending, Plan, Routing, Sum};
 
 use super::expected::{self, Tables};
 use super::guarded::{Guarded, Strides};
@@ -164,6 +164,20 @@ impl Prepared {
     }
 
     pub fn enqueue(&mut self, buffer: &mut Buffer, call: Call) -> ferro_ep::Result<()> {
+        self.submit(buffer, call, false).map(drop)
+    }
+
+    /// The send half of a dispatch or a combine.
+    pub fn start(&mut self, buffer: &mut Buffer, call: Call) -> ferro_ep::Result<Pending<'_>> {
+        self.submit(buffer, call, true).map(|pending| pending.expect("this call has no halves"))
+    }
+
+    fn submit(
+        &mut self,
+        buffer: &mut Buffer,
+        call: Call,
+        half: bool,
+    ) -> ferro_ep::Result<Option<Pending<'_>>> {
         let mut routing = Routing::new(self.ids.view());
         if self.step.routed_with_weights {
             routing = routing.weights(self.weights.view());
@@ -191,7 +205,13 @@ impl Prepared {
         }
 
         let plan = &mut self.plan;
-        match call {
+        let whole = match call {
+            Call::Dispatch if half => {
+                return buffer.start_dispatch(plan, routing, input, output).map(Some);
+            }
+            Call::Combine if half => {
+                return buffer.start_combine(plan, sum, self.combined.view_mut()).map(Some);
+            }
             Call::Route => buffer.route(plan, routing),
             Call::Dispatch => buffer.dispatch(plan, routing, input, output),
             Call::DispatchPlanned => buffer.dispatch_planned(plan, input, output),
@@ -206,7 +226,8 @@ impl Prepared {
             Call::CombineWeights => {
                 buffer.combine_weights(plan, self.row_values.view(), self.slot_values.view_mut())
             }
-        }
+        };
+        whole.map(|()| None)
     }
 
     pub fn check(&self, station: &mut Station, call: Call) {

@@ -7,7 +7,7 @@ use std::{env, thread};
 
 use ferro_ep::group::{Bootstrap, MpiGroup, ThreadGroup};
 use ferro_ep::memory::Device;
-use ferro_ep::{Backend, Buffer, Config, ConfigBuilder};
+use ferro_ep::{Backend, Buffer, Config, ConfigBuilder, Mode};
 
 use super::mpirun::mpirun;
 use super::station::Station;
@@ -19,17 +19,23 @@ const IS_RANK: &str = "FERRO_EP_TEST_RANK";
 
 pub type Scenario = fn(Rank);
 
-/// A backend and its kernels.
+/// A backend, a protocol and the kernels.
 #[derive(Clone, Copy)]
 pub struct Rig {
     pub backend: Backend,
+    pub mode: Mode,
     plain_loads: bool,
 }
 
 impl Rig {
-    pub const HOST: Self = Self { backend: Backend::Host, plain_loads: false };
-    pub const GPU: Self = Self { backend: Backend::Cuda, plain_loads: false };
-    pub const PLAIN_LOADS: Self = Self { backend: Backend::Cuda, plain_loads: true };
+    pub const HOST: Self =
+        Self { backend: Backend::Host, mode: Mode::Throughput, plain_loads: false };
+    pub const GPU: Self = Self { backend: Backend::Cuda, ..Self::HOST };
+    pub const PLAIN_LOADS: Self = Self { plain_loads: true, ..Self::GPU };
+
+    pub const fn latency(self) -> Self {
+        Self { mode: Mode::Latency, ..self }
+    }
 
     pub fn on_threads(self, ranks: usize, scenario: Scenario) {
         // One test's frees would wait for another test's kernels.
@@ -122,6 +128,7 @@ impl<'a> Rank<'a> {
         }
         Config::builder(tokens, hidden, topk)
             .backend(self.rig.backend)
+            .mode(self.rig.mode)
             .plain_loads(self.rig.plain_loads)
             .heap_bytes(self.arena_bytes())
             .timeout(Duration::from_secs(if on_gpu { 5 } else { 60 }))

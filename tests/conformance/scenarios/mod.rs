@@ -1,5 +1,6 @@
 //! What each rank does in each test. All but `any_rank_count` need at least two ranks.
 
+pub mod decode;
 pub mod faults;
 pub mod memory;
 pub mod order;

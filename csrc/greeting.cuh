@@ -1,0 +1,80 @@
+// Judging the greetings of all ranks. Every rank comes to the same verdict, and one warp of each,
+// the speaker, reports it.
+#pragma once
+#include "signal.cuh"
+
+enum class Verdict : uint32_t {
+  Proceed,
+  Skip,   // nothing may move, but the call must still be closed
+  Spent,  // the ranks disagree, and each knows it: nobody closes the call
+};
+
+// The greeting for a call on a routed plan.
+DEVICE Greeting planned_greeting(const Call& call) {
+  const PlanHeader plan = *at<PlanHeader>(call.plan.header);
+  Greeting greeting = call.greeting;
+  greeting.terms[TERM_PLAN] = plan.id;
+  greeting.needed_rows = plan.rows;
+  if (plan.dropped) greeting.room_rows = min(greeting.room_rows, plan.rows - plan.dropped);
+  greeting.unrouted = plan.id == 0 || plan.tokens != greeting.tokens;
+  return greeting;
+}
+
+// Every method is called by a whole warp.
+struct Judge {
+  const Call& call;
+  const Greeting* greetings;
+  uint64_t epoch;
+  bool speaker;
+
+  DEVICE bool terms_agree() const {
+    uint32_t first = kNone;
+    each_lane(call.ranks, [&](uint32_t rank) {
+      const Greeting theirs = greetings[rank], model = greetings[0];
+#pragma unroll
+      for (uint32_t which = 0; which < TERMS; ++which) {
+        if (theirs.terms[which] != model.terms[which]) first = min(first, rank * TERMS + which);
+      }
+    });
+    first = __reduce_min_sync(kAllLanes, first);
+    const uint32_t rank = first / TERMS, which = first % TERMS;
+    if (first != kNone && speaks()) {
+      report(call, epoch, FAULT_MISMATCH, rank, which, greetings[0].terms[which],
+             greetings[rank].terms[which]);
+    }
+    return first == kNone;
+  }
+
+  // The most rows that any rank lacks.
+  template <class Needs>
+  DEVICE uint32_t overflow(Needs needed) const {
+    uint32_t most = 0, worst = kNone;
+    each_lane(call.ranks, [&](uint32_t rank) {
+      const uint32_t lack = needed(rank) - min(needed(rank), greetings[rank].room_rows);
+      if (lack > most) most = lack, worst = rank;
+    });
+    const uint32_t overflow = __reduce_max_sync(kAllLanes, most);
+    if (!overflow) return 0;
+    worst = __reduce_min_sync(kAllLanes, most == overflow ? worst : kNone);
+    if (speaks()) report(call, epoch, FAULT_BUDGET, worst, needed(worst), greetings[worst].room_rows);
+    return overflow;
+  }
+
+  // For a call on a routed plan.
+  DEVICE Verdict verdict() const {
+    uint32_t unrouted = kNone;
+    each_lane(call.ranks, [&](uint32_t rank) {
+      if (greetings[rank].unrouted) unrouted = min(unrouted, rank);
+    });
+    if (!terms_agree()) return Verdict::Spent;
+    unrouted = __reduce_min_sync(kAllLanes, unrouted);
+    if (unrouted != kNone) {
+      if (speaks()) report(call, epoch, FAULT_UNROUTED, unrouted);
+      return Verdict::Skip;
+    }
+    const auto needed = [&](uint32_t rank) { return greetings[rank].needed_rows; };
+    return overflow(needed) ? Verdict::Skip : Verdict::Proceed;
+  }
+
+  DEVICE bool speaks() const { return speaker && lane() == 0; }
+};

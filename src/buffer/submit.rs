@@ -1,0 +1,152 @@
+//! Chooses a call's protocol, and keeps the halves of the latency protocol in a safe order.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use cudarc::driver::CudaStream;
+
+use super::Buffer;
+use crate::abi;
+use crate::arguments::{Input, Output, Routing};
+use crate::config::Backend;
+use crate::error::{Error, Result};
+use crate::plan::Plan;
+
+pub(super) const WHOLE: abi::Half = abi::HALF_SEND | abi::HALF_RECEIVE;
+const PENDING: usize = abi::LATENCY_PENDING as usize;
+
+/// A call whose rows are on their way. Its outputs are ready after [`Buffer::finish`].
+///
+/// In [latency mode](crate::Mode::Latency) on a GPU, the send half waits for nobody and no SM is
+/// held between the halves. A call must be finished before the second call after it starts, and
+/// before any call of the throughput protocol. Elsewhere the send half does all the work.
+#[derive(Debug)]
+#[must_use = "the call must be finished"]
+pub struct Pending<'a> {
+    buffer: u64,
+    rest: Option<abi::Call>,
+    /// Slices of this stream may be among the call's tensors.
+    stream: Option<Arc<CudaStream>>,
+    tensors: PhantomData<&'a mut [u8]>,
+}
+
+/// Which of the last calls of the latency protocol are unfinished.
+#[derive(Default)]
+pub(super) struct Halves {
+    unfinished: [bool; PENDING],
+    next: usize,
+}
+
+impl Buffer {
+    /// The receive half of a call.
+    pub fn finish(&mut self, pending: Pending<'_>) -> Result<()> {
+        if pending.buffer != self.id {
+            return Err(Error::invalid(
+                "the call was started on another buffer",
+                "finish each call on the buffer that started it",
+            ));
+        }
+        self.check_not_spent()?;
+        if let Some(call) = &pending.rest {
+            // SAFETY: `pending` still borrows the checked views that the call was built from.
+            unsafe { self.engine.run(call) }?;
+            self.halves.unfinished[call.pending as usize] = false;
+            self.engine.precede(pending.stream.as_deref())?;
+        }
+        self.settle()
+    }
+
+    pub(super) fn pending<'a>(&self, rest: Option<abi::Call>) -> Result<Pending<'a>> {
+        self.check_not_spent()?;
+        Ok(Pending {
+            buffer: self.id,
+            rest,
+            stream: self.engine.stream_owner(),
+            tensors: PhantomData,
+        })
+    }
+
+    /// Returns the receive half, if that is still to come.
+    pub(super) fn submit_dispatch(
+        &mut self,
+        plan: &mut Plan,
+        routing: Routing<'_>,
+        input: Input<'_>,
+        output: Output<'_>,
+        halves: abi::Half,
+    ) -> Result<Option<abi::Call>> {
+        let tokens = routing.topk_idx.rows;
+        let route = self.route_call(plan, routing)?;
+        let dispatch = self.dispatch_call(plan, tokens, input, output)?;
+        if !self.layout.fits_boxes(&dispatch) {
+            self.submit_route(plan, &route)?;
+            return self.submit(&dispatch).map(|()| None);
+        }
+        let abi::Call { ids, ids_kind, weights, .. } = route;
+        let rest = self.submit_halves(abi::Call { ids, ids_kind, weights, ..dispatch }, halves)?;
+        (plan.tokens, plan.partial) = (Some(tokens), self.backend() == Backend::Cuda);
+        Ok(rest)
+    }
+
+    /// Likewise.
+    pub(super) fn submit_combine(
+        &mut self,
+        plan: &Plan,
+        call: abi::Call,
+        halves: abi::Half,
+    ) -> Result<Option<abi::Call>> {
+        if self.layout.fits_boxes(&call) {
+            self.submit_halves(call, halves)
+        } else {
+            self.submit_planned(plan, &call).map(|()| None)
+        }
+    }
+
+    pub(super) fn submit_route(&mut self, plan: &mut Plan, call: &abi::Call) -> Result<()> {
+        self.submit(call)?;
+        (plan.tokens, plan.partial) = (Some(call.greeting.tokens as usize), false);
+        Ok(())
+    }
+
+    /// A partial plan is completed for every call, since a graph may have routed it since the last.
+    pub(super) fn submit_planned(&mut self, plan: &Plan, call: &abi::Call) -> Result<()> {
+        if plan.partial {
+            self.submit(&self.completion_call(plan)?)?;
+        }
+        self.submit(call)
+    }
+
+    /// The outcome of a call, where it is known at once.
+    pub(super) fn settle(&mut self) -> Result<()> {
+        // On a GPU a notice may be one rank's alone and of any age. Returning it here would
+        // make that rank believe that it missed a call which its peers made.
+        if self.backend() == Backend::Host { self.take_report() } else { Ok(()) }
+    }
+
+    fn submit(&mut self, call: &abi::Call) -> Result<()> {
+        if self.halves.unfinished.contains(&true) {
+            return Err(Error::invalid(
+                "this call needs the throughput protocol, but an earlier one is unfinished",
+                "finish that first",
+            ));
+        }
+        // SAFETY: the call was built from checked views, whose contracts cover its run.
+        unsafe { self.engine.run(call) }
+    }
+
+    fn submit_halves(&mut self, call: abi::Call, halves: abi::Half) -> Result<Option<abi::Call>> {
+        let index = self.halves.next;
+        if self.halves.unfinished[index] {
+            return Err(Error::invalid(
+                "the call before the last is unfinished",
+                "finish it first: only two calls can be under way",
+            ));
+        }
+        let call = abi::Call { halves, pending: index as u32, ..call };
+        // SAFETY: the call was built from checked views, whose contracts cover its run.
+        unsafe { self.engine.run(&call) }?;
+        self.halves.next = (index + 1) % PENDING;
+        self.halves.unfinished[index] = halves != WHOLE;
+        Ok((halves != WHOLE).then_some(abi::Call { halves: abi::HALF_RECEIVE, ..call }))
+    }
+}

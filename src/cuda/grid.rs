@@ -1,0 +1,75 @@
+//! How many blocks, warps and jobs a kernel gets. None of it changes a result.
+
+use crate::abi;
+use crate::layout::bins;
+
+const WARP: usize = 32;
+const FULL_BLOCK: usize = 1024;
+const SLAB_BYTES: usize = abi::SLAB_BYTES as usize;
+
+#[derive(Clone, Copy)]
+pub(super) struct Grid {
+    pub(super) blocks: usize,
+    pub(super) threads: usize,
+    pub(super) shared_bytes: usize,
+}
+
+/// What a rank's kernels may use. No grid has more blocks than there are SMs.
+#[derive(Clone, Copy)]
+pub(super) struct Budget {
+    pub(super) sms: usize,
+    /// Dynamic shared memory of one block.
+    pub(super) shared_bytes: usize,
+}
+
+impl Budget {
+    /// A thread for each of a call's own slots, or of those that it can receive if they are more.
+    pub(super) fn slots(self, call: &abi::Call) -> Grid {
+        let own = call.greeting.tokens as usize * call.plan.topk as usize;
+        let received = call.plan.budget as usize * call.plan.weights_per_row() as usize;
+        let blocks = own.max(received).div_ceil(FULL_BLOCK).clamp(1, self.sms);
+        Grid { blocks, threads: FULL_BLOCK, shared_bytes: 0 }
+    }
+
+    /// Each warp counts into bins of its own, and the block has two more sets.
+    pub(super) fn routing(self, call: &abi::Call) -> Grid {
+        let set_bytes = bins(call.plan.experts as usize, call.ranks as usize) * size_of::<u32>();
+        let sets = (self.shared_bytes - abi::ROUTE_STATIC_BYTES as usize) / set_bytes;
+        let warps = (sets - 2).min(FULL_BLOCK / WARP);
+        let blocks = self.slots(call).blocks.min(abi::MAX_ROUTE_BLOCKS as usize);
+        Grid { blocks, threads: warps * WARP, shared_bytes: (warps + 2) * set_bytes }
+    }
+
+    /// Also sizes the call's jobs.
+    pub(super) fn pipeline(self, call: &mut abi::Call) -> Grid {
+        // A few SMs need every warp to keep their copy engines busy. With more, about 2 MB in
+        // flight covers the latency, and further warps only push staged rows out of L2.
+        let grid = self.with_slabs(call, 4 + 64 / self.sms, 0);
+
+        let chunk_tokens = call.chunk_tokens as usize;
+        let fitting = (SLAB_BYTES / call.token_bytes as usize).min(WARP / call.plan.topk as usize);
+        let job_tokens = 1 << fitting.clamp(1, chunk_tokens).ilog2();
+        // Consumers start about when the jobs that ran beside their producers end.
+        let stage_jobs = chunk_tokens / job_tokens + call.ranks as usize;
+        let lag = (grid.blocks * grid.threads / WARP * 85 / 100).div_ceil(stage_jobs);
+        call.job_tokens = job_tokens as u32;
+        call.lag = (lag as u32).min(call.ring.chunks * 2 / 3);
+        grid
+    }
+
+    /// Dispatch has a tally of the local experts for each warp, and two more.
+    pub(super) fn round(self, call: &abi::Call) -> Grid {
+        let tally_bytes = call.plan.local_experts as usize * size_of::<u32>();
+        let grid = self.with_slabs(call, usize::MAX, tally_bytes);
+        Grid { blocks: grid.blocks.min(abi::LATENCY_PARTS as usize), ..grid }
+    }
+
+    fn with_slabs(self, call: &abi::Call, most_warps: usize, tally_bytes: usize) -> Grid {
+        let warp_bytes = SLAB_BYTES + abi::SLAB_STAGES as usize * size_of::<u64>() + tally_bytes;
+        let common_bytes = call.ranks as usize * size_of::<abi::Peer>() + 2 * tally_bytes;
+        let fitting = (self.shared_bytes - common_bytes) / warp_bytes;
+        let warps = fitting.min(most_warps).min(abi::MAX_WARPS as usize);
+        let shared_bytes = warps * warp_bytes + common_bytes;
+        Grid { blocks: self.sms, threads: warps * WARP, shared_bytes }
+    }
+}

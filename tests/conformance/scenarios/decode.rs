@@ -1,0 +1,221 @@
+//! The latency protocol's own behaviour: halves, capacity and choice.
+
+use std::thread;
+use std::time::Duration;
+
+use ferro_ep::{Buffer, Error, Mode, ScaleFormat};
+
+use crate::harness::{
+    Call, EXPERT_MAJOR, Home, Pattern, Payload, Prepared, Rank, Station, Step, Strides, Weighting,
+    assert_says,
+};
+use crate::oracle::noise::Seed;
+use crate::oracle::placement::Layout;
+
+fn microbatch(station: &mut Station, seed: u64) -> Prepared {
+    let tokens = [vec![5, 0, 64], vec![1], vec![33, 64]][seed as usize % 3].clone();
+    let row_homes = vec![Home::Ordinary];
+    Prepared::new(
+        station,
+        &Step { layout: EXPERT_MAJOR, tokens, row_homes, seed, ..Step::default() },
+    )
+}
+
+/// Runs a dispatch and a combine of each of two microbatches, calling `pause` before each half.
+type Order =
+    fn(&mut Buffer, &mut Prepared, &mut Prepared, &mut dyn FnMut()) -> ferro_ep::Result<()>;
+
+/// Both send, then both receive: dispatch, dispatch, combine, combine.
+const IN_PAIRS: Order = |buffer, first, second, pause| {
+    [Call::Dispatch, Call::Combine].into_iter().try_for_each(|call| {
+        pause();
+        let first = first.start(buffer, call)?;
+        pause();
+        let second = second.start(buffer, call)?;
+        pause();
+        buffer.finish(first)?;
+        pause();
+        buffer.finish(second)
+    })
+};
+
+/// One microbatch is always on its way while the other computes.
+const STAGGERED: Order = |buffer, first, second, pause| {
+    let mut behind = first.start(buffer, Call::Dispatch)?;
+    pause();
+    let mut ahead = second.start(buffer, Call::Dispatch)?;
+    pause();
+    buffer.finish(behind)?;
+    behind = first.start(buffer, Call::Combine)?;
+    pause();
+    buffer.finish(ahead)?;
+    ahead = second.start(buffer, Call::Combine)?;
+    pause();
+    buffer.finish(behind)?;
+    pause();
+    buffer.finish(ahead)
+};
+
+/// A whole call overtakes a started one.
+const NESTED: Order = |buffer, first, second, pause| {
+    [Call::Dispatch, Call::Combine].into_iter().try_for_each(|call| {
+        let outer = first.start(buffer, call)?;
+        pause();
+        second.enqueue(buffer, call)?;
+        pause();
+        buffer.finish(outer)
+    })
+};
+
+/// Six layers in a row use each box more than once while a slow rank may still read it. Every
+/// microbatch has values of its own, so that a row from another call shows.
+pub fn halves_in_every_order_with_slow_ranks(rank: Rank) {
+    rank.with(rank.config(64, 272, 4), |station| {
+        let mut batches: Vec<_> = (0..12).map(|seed| microbatch(station, seed)).collect();
+        let orders = [IN_PAIRS, STAGGERED, NESTED];
+        for round in 0..6 {
+            let slow = round % rank.count() == rank.index();
+            let mut delays = (0..).map(|turn| Seed(round as u64).word(turn) % 600);
+            let mut pause =
+                || thread::sleep(Duration::from_micros(delays.next().unwrap() * u64::from(slow)));
+            let outcome = station.together(|buffer| {
+                batches.as_chunks_mut().0.iter_mut().enumerate().try_for_each(
+                    |(layer, [first, second])| {
+                        orders[(round + layer * (round / 3)) % 3](buffer, first, second, &mut pause)
+                    },
+                )
+            });
+            outcome.unwrap();
+            for batch in &batches {
+                batch.check(station, Call::Dispatch);
+                batch.check(station, Call::Combine);
+                batch.poison_outputs(station);
+            }
+        }
+    });
+}
+
+pub fn calls_that_would_overtake_too_far_are_refused(rank: Rank) {
+    rank.with(rank.config(64, 272, 4), |station| {
+        let [mut first, mut second, mut third] = [0, 1, 2].map(|seed| microbatch(station, seed));
+        let outcome = station.together(|buffer| {
+            let pending = first.start(buffer, Call::Dispatch)?;
+            assert_says(second.enqueue(buffer, Call::Route), &["unfinished", "finish"]);
+            second.enqueue(buffer, Call::Dispatch)?;
+            assert_says(third.start(buffer, Call::Dispatch), &["unfinished", "two calls"]);
+            buffer.finish(pending)
+        });
+        outcome.unwrap();
+        first.check(station, Call::Dispatch);
+        second.check(station, Call::Dispatch);
+        third.check_nothing_written(station);
+        third.run(station);
+    });
+}
+
+/// What serving runs: FP8 into `[local experts, capacity, hidden]`, with idle ranks, and with
+/// padding rows that repeat one expert.
+pub fn a_decode_step(rank: Rank) {
+    rank.with(rank.config(16, 7168, 8), |station| {
+        for (tokens, pattern, format, weighting) in [
+            (vec![1], Pattern::Uniform, ScaleFormat::F32, Weighting::OfPlan),
+            (vec![16, 0, 3], Pattern::Masked(1), ScaleFormat::Ue8m0, Weighting::OfCall),
+            (vec![0, 2], Pattern::Repeated, ScaleFormat::PowerOfTwo, Weighting::OfPlan),
+        ] {
+            let layout = Layout::ExpertMajor { alignment: 1, capacity: Some(16 * rank.count()) };
+            let payload = Payload::Quantized { format, to: Strides::ColumnMajor };
+            let (hidden, experts, topk) = (7168, 4 * rank.count(), 8);
+            Step {
+                tokens,
+                pattern,
+                weighting,
+                layout,
+                payload,
+                hidden,
+                experts,
+                topk,
+                ..Step::default()
+            }
+            .run(station);
+        }
+    });
+}
+
+/// The short rank writes nothing, and no rank takes the combine for a success.
+pub fn a_short_rank_fails_the_step_everywhere(rank: Rank) {
+    rank.with(rank.config(64, 272, 4), |station| {
+        for short_budget in [true, false] {
+            let mut prepared = microbatch(station, 2);
+            let (spec, last) = (prepared.placement.spec(rank.index()), rank.count() - 1);
+            let needed = prepared.placement.row_counts()[last];
+            let room = if rank.is_last() { needed - 2 } else { prepared.plan.row_budget() };
+            if short_budget {
+                prepared.plan = station.buffer.plan(spec.row_budget(room)).unwrap();
+            }
+            let is_short = |outcome: &ferro_ep::Result<()>| {
+                matches!(outcome, Err(Error::RowBudget { rank, needed: rows, budget, .. })
+                    if (*rank, *rows, *budget) == (last, needed, needed - 2))
+            };
+            let dispatched = station.together(|buffer| {
+                let routing = ferro_ep::Routing::new(prepared.ids.view());
+                let output = prepared.received.view_mut().slice(0..room)?;
+                buffer.dispatch(&mut prepared.plan, routing, prepared.tokens.view(), output)
+            });
+            assert!(
+                is_short(&dispatched) || dispatched.is_ok() && !rank.is_last(),
+                "{dispatched:?}"
+            );
+            if rank.is_last() {
+                prepared.check_nothing_written(station);
+            }
+            if short_budget {
+                let combined = station.together(|buffer| prepared.enqueue(buffer, Call::Combine));
+                assert!(is_short(&combined), "{combined:?}");
+                prepared.combined.check_unchanged(station, "combine's output");
+            }
+            prepared.plan = station.buffer.plan(spec).unwrap();
+            prepared.run(station);
+        }
+    });
+}
+
+pub fn ranks_that_disagree_or_stay_away(rank: Rank) {
+    let usual = Step { layout: EXPERT_MAJOR, ..Step::default() };
+    let (config, last) =
+        (rank.config(64, 272, 4).timeout(Duration::from_millis(1500)), rank.count() - 1);
+    for (name, odd_step, odd_call) in [
+        ("operation", usual.clone(), Call::Combine),
+        ("row bytes", Step { hidden: 8, ..usual.clone() }, Call::Dispatch),
+    ] {
+        rank.with(config.clone(), |station| {
+            let mut prepared = Prepared::new(station, if rank.is_last() { &odd_step } else { &usual });
+            prepared.run_call(station, Call::Route);
+            let call = if rank.is_last() { odd_call } else { Call::Dispatch };
+            let outcome = station.together(|buffer| prepared.enqueue(buffer, call));
+            let is_named = matches!(outcome, Err(Error::CallMismatch { field, rank, .. }) if (field, rank) == (name, last));
+            assert!(is_named, "{name} differs, but the outcome is {outcome:?}");
+        });
+    }
+    rank.with(config, |station| {
+        let mut prepared = Prepared::new(station, &usual);
+        prepared.run_call(station, Call::Dispatch);
+        let outcome = station.together(|buffer| {
+            if rank.is_last() { Ok(()) } else { prepared.enqueue(buffer, Call::Combine) }
+        });
+        let is_named =
+            matches!(&outcome, Err(Error::Timeout { missing, .. }) if *missing == [last]);
+        assert!(is_named || rank.is_last(), "{outcome:?}");
+    });
+    rank.with_default(|station| usual.run(station));
+}
+
+pub fn the_capacity_decides_the_mode_and_bounds_the_buffer(rank: Rank) {
+    for (tokens, mode) in [(128, Mode::Latency), (4096, Mode::Throughput)] {
+        let buffer = rank.buffer(rank.config(tokens, 7168, 8).mode(None).heap_bytes(0));
+        assert_eq!(buffer.mode(), mode);
+        assert!(buffer.staging_bytes() <= 62 << 20, "{} bytes", buffer.staging_bytes());
+        buffer.close(rank.group).unwrap();
+    }
+    let too_many = rank.config(4096, 7168, 8).build().unwrap();
+    assert_says(Buffer::new(rank.group, &too_many), &["latency mode", "MiB", "max_tokens"]);
+}
