@@ -14,6 +14,7 @@ enum Limit {
   ROUTE_STATIC_BYTES = 6400, /* shared memory that routing takes beside its bins */
   SLAB_BYTES = 14336, /* shared memory of one warp */
   SLAB_STAGES = 4,    /* pieces of a slab that a sum keeps in flight */
+  CONVEYOR_BYTES = 8192, /* shared memory of one warp in the latency protocol */
   LATENCY_BOXES = 4,  /* calls whose rows may be in flight; see latency.cuh */
   LATENCY_PARTS = 32, /* flags that announce one rank's rows */
   LATENCY_PENDING = 2,
@@ -147,7 +148,7 @@ struct WindowHeader {
 struct BoxLayout {
   uint64_t flags;     /* u64[ranks][LATENCY_PARTS] */
   uint64_t greetings; /* Greeting[ranks] */
-  uint64_t ids;       /* u16[ranks][slots]; each token's are padded to a multiple of 8 */
+  uint64_t ids;       /* u16[ranks][slots]; each token's are padded to 8, 16 or 32 */
   uint64_t weights;   /* f32[ranks][slots], likewise */
   uint64_t stride, rows_stride; /* from one box to the next */
   uint32_t slots;
@@ -182,8 +183,10 @@ enum Class { CLASS_FATAL, CLASS_CALL, CLASS_SLOT, CLASSES };
 
 /* ---- Calls ---- */
 
+/* Strides are in bytes. Unless it is 0, `group_gap` is added after every `group_rows` rows. */
 struct Scales {
-  uint64_t address, row_stride, column_stride; /* in bytes */
+  uint64_t address, row_stride, column_stride, group_gap;
+  uint32_t group_rows;
 };
 
 /* The staging ring as one call uses it. Token t owns slot t % (chunks * chunk_tokens). */
@@ -206,6 +209,7 @@ struct Call {
   uint64_t ids, weights, biases[2];
   uint64_t forward_rows; /* combine's input, in its backward */
   uint32_t token_bytes, token_scalar, ids_kind, quantize;
+  uint32_t in_rank_order; /* of a sum's terms */
   uint32_t scale_unit; /* bytes that one access to the scales moves */
 
   uint32_t halves;     /* of the latency protocol, or 0 for the other */

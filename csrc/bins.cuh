@@ -21,16 +21,22 @@ struct Bins {
   }
 };
 
+DEVICE int64_t given_expert_id(const Call& call, uint32_t index) {
+  return call.ids_kind == IDS_I64 ? at<int64_t>(call.ids)[index] : at<int32_t>(call.ids)[index];
+}
+
+DEVICE float given_weight(const Call& call, uint32_t index) {
+  return call.weights ? at<float>(call.weights)[index] : 1;
+}
+
 DEVICE int64_t expert_id(const Call& call, uint32_t index) {
-  if (call.ids_kind == IDS_I64) return at<int64_t>(call.ids)[index];
-  if (call.ids_kind == IDS_I32) return at<int32_t>(call.ids)[index];
+  if (call.ids_kind != IDS_OF_PLAN) return given_expert_id(call, index);
   const Slot& slot = at<Slot>(call.plan.slots)[index];
   return slot.flags ? slot.expert : -1;
 }
 
 DEVICE float slot_weight(const Call& call, uint32_t index) {
-  if (call.ids_kind == IDS_OF_PLAN) return at<Slot>(call.plan.slots)[index].weight;
-  return call.weights ? at<float>(call.weights)[index] : 1;
+  return call.ids_kind == IDS_OF_PLAN ? at<Slot>(call.plan.slots)[index].weight : given_weight(call, index);
 }
 
 // Those of `lanes` whose value, which is below `limit`, equals this lane's. For the few bits of
@@ -65,6 +71,11 @@ struct Route {
   }
 };
 
+DEVICE uint32_t aligned_count(const PlanRef& plan, uint32_t count) {
+  const uint32_t spare = plan.alignment - 1;
+  return plan.alignment & spare ? round_up(count, plan.alignment) : (count + spare) & ~spare;
+}
+
 // A warp lays out one rank's experts from their `totals`, adds each one's first row to `bases`,
 // and returns the rows that the rank needs. It `records` the layout in the plan if asked to.
 DEVICE uint32_t lay_out_experts(const PlanRef& plan, uint32_t experts, const uint32_t* totals,
@@ -74,7 +85,7 @@ DEVICE uint32_t lay_out_experts(const PlanRef& plan, uint32_t experts, const uin
   for (uint32_t done = 0; done < experts; done += 32) {
     const uint32_t local = done + lane();
     const uint32_t count = local < experts ? totals[local] : 0;
-    const uint32_t aligned = round_up(count, plan.alignment);
+    const uint32_t aligned = aligned_count(plan, count);
     uint32_t end = packed + inclusive_sum(aligned);
     packed = from_lane(31, end);
     tallest = max(tallest, __reduce_max_sync(kAllLanes, aligned));
@@ -94,14 +105,23 @@ DEVICE void report_bad_slot(const Call& call, uint64_t epoch, uint32_t index) {
          expert_id(call, index), call.plan.experts);
 }
 
-// A warp writes the plan's header. After an overflow the counts are zeros, so that the caller's
-// kernels stay inside their tensors.
+// Whatever went wrong, a warp leaves counts that keep the caller's kernels inside their tensors.
+DEVICE void clear_counts(const PlanRef& plan) {
+  each_lane(plan.local_experts, [&](uint32_t local) {
+    at<uint32_t>(plan.expert_counts)[local] = at<uint32_t>(plan.expert_offsets)[local] = 0;
+  });
+}
+
+DEVICE void record_no_rows(const Call& call) {
+  clear_counts(call.plan);
+  *at<PlanHeader>(call.plan.header) = {};
+  at<Source>(call.plan.sources)[call.ranks] = {};
+}
+
+// A warp writes the plan's header.
 DEVICE void record_outcome(const Call& call, uint64_t epoch, uint32_t rows, uint32_t overflow) {
   const PlanRef& plan = call.plan;
-#pragma unroll 1
-  for (uint32_t local = lane(); overflow && local < plan.local_experts; local += 32) {
-    at<uint32_t>(plan.expert_counts)[local] = at<uint32_t>(plan.expert_offsets)[local] = 0;
-  }
+  if (overflow) clear_counts(plan);
   if (lane() != 0) return;
   PlanHeader& header = *at<PlanHeader>(plan.header);
   header.rows = rows;

@@ -52,10 +52,11 @@ DEVICE uint32_t round_up(uint32_t value, uint32_t to) { return div_ceil(value, t
 struct Range {
   uint32_t first, end;
 
-  DEVICE Range part(uint32_t index, uint32_t parts) const {
-    const uint32_t size = div_ceil(end - first, parts);
+  DEVICE Range step(uint32_t index, uint32_t size) const {
     return {min(end, first + index * size), min(end, first + (index + 1) * size)};
   }
+
+  DEVICE Range part(uint32_t index, uint32_t parts) const { return step(index, div_ceil(end - first, parts)); }
 };
 
 // The block's threads, or the warp's lanes, share the indices below `count`. These loops mostly

@@ -10,14 +10,17 @@ enum class Verdict : uint32_t {
 };
 
 // The greeting for a call on a routed plan.
-DEVICE Greeting planned_greeting(const Call& call) {
-  const PlanHeader plan = *at<PlanHeader>(call.plan.header);
+DEVICE Greeting planned_greeting(const Call& call, const PlanHeader& plan) {
   Greeting greeting = call.greeting;
   greeting.terms[TERM_PLAN] = plan.id;
   greeting.needed_rows = plan.rows;
   if (plan.dropped) greeting.room_rows = min(greeting.room_rows, plan.rows - plan.dropped);
   greeting.unrouted = plan.id == 0 || plan.tokens != greeting.tokens;
   return greeting;
+}
+
+DEVICE bool is_ready(const Greeting& greeting) {
+  return !greeting.unrouted && greeting.needed_rows <= greeting.room_rows;
 }
 
 // Every method is called by a whole warp.
@@ -60,20 +63,34 @@ struct Judge {
     return overflow;
   }
 
-  // For a call on a routed plan.
+  // For a call that moves rows.
   DEVICE Verdict verdict() const {
+    uint32_t objections = 0;
+    each_lane(call.ranks, [&](uint32_t rank) {
+      const Greeting theirs = greetings[rank], own = greetings[call.rank];
+      objections |= !is_ready(theirs);
+#pragma unroll
+      for (uint32_t which = 0; which < TERMS; ++which) objections |= theirs.terms[which] ^ own.terms[which];
+    });
+    return lanes_where(objections) ? object(call, greetings, epoch, speaker) : Verdict::Proceed;
+  }
+
+  // Rare, and so kept out of the kernels' straight path.
+  static __device__ __noinline__ Verdict object(const Call& call, const Greeting* greetings,
+                                                uint64_t epoch, bool speaker) {
+    const Judge judge{call, greetings, epoch, speaker};
+    if (!judge.terms_agree()) return Verdict::Spent;
     uint32_t unrouted = kNone;
     each_lane(call.ranks, [&](uint32_t rank) {
       if (greetings[rank].unrouted) unrouted = min(unrouted, rank);
     });
-    if (!terms_agree()) return Verdict::Spent;
     unrouted = __reduce_min_sync(kAllLanes, unrouted);
-    if (unrouted != kNone) {
-      if (speaks()) report(call, epoch, FAULT_UNROUTED, unrouted);
-      return Verdict::Skip;
+    if (unrouted == kNone) {
+      judge.overflow([&](uint32_t rank) { return greetings[rank].needed_rows; });
+    } else if (judge.speaks()) {
+      report(call, epoch, FAULT_UNROUTED, unrouted);
     }
-    const auto needed = [&](uint32_t rank) { return greetings[rank].needed_rows; };
-    return overflow(needed) ? Verdict::Skip : Verdict::Proceed;
+    return Verdict::Skip;
   }
 
   DEVICE bool speaks() const { return speaker && lane() == 0; }

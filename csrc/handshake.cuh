@@ -23,7 +23,7 @@ DEVICE uint64_t resolve(const Call& call, uint32_t rank, uint64_t place) {
 
 // A warp of each block opens a call on a routed plan. Whichever block runs first greets.
 DEVICE Verdict open_call(const Call& call, uint64_t epoch, Peer* peers) {
-  const Greeting own = planned_greeting(call);
+  const Greeting own = planned_greeting(call, *at<PlanHeader>(call.plan.header));
   const bool speaker = lanes_where(lane() == 0 && atomicAdd(&control(call).arrivals, 1) == 0);
   if (speaker) greet(call, epoch, own);
   if (!await_all(call, kGreeted, epoch)) return Verdict::Skip;

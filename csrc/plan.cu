@@ -46,7 +46,10 @@ class Router {
       count(part, true);
       if (ask([&] { return ptx::count_in(&state.parts_counted); }) == gridDim.x - 1) open();
     }
-    if (!parts && ask([&] { return state.spent; })) return;
+    if (!parts && ask([&] { return state.spent; })) {
+      if (warp() == 0) record_no_rows(call_);
+      return;
+    }
 
     // Peers overwrite their greetings once all parts are placed, so only a part's holder may look.
     const bool speaker = parts & 1;
@@ -59,6 +62,8 @@ class Router {
         const uint32_t placed = ask([&] { return ptx::count_in(&state.parts_placed); });
         if (placed == gridDim.x - 1 && warp() == 0) signal_all(call_, kFinished, epoch_);
       }
+    } else if (speaker && warp() == 0) {
+      record_no_rows(call_);
     }
     if (ask_warp([&] { return await_finish(call_, epoch_); })) collect();
 

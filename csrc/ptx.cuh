@@ -93,6 +93,21 @@ DEVICE void discard_line(uint64_t line) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
 
+// ---- A kernel's launch may overlap the end of the one before, from sm_90 on ----
+
+// Comes before any access to global memory.
+DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // ---- Barriers in shared memory ----
 
 DEVICE void barrier_init(uint64_t* barrier, uint32_t arrivals) {
@@ -123,6 +138,15 @@ DEVICE void load_vector_async(void* to, uint64_t from) {
                : "memory");
 }
 
+DEVICE void load_vector_async_if(bool wanted, void* to, uint64_t from, uint64_t policy) {
+  asm volatile(
+      "{ .reg .pred p;\n"
+      "setp.ne.u32 p, %3, 0;\n"
+      "@p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2; }" ::"r"(shared_address(to)),
+      "l"(from), "l"(policy), "r"(uint32_t(wanted))
+      : "memory");
+}
+
 DEVICE void load_word_async(void* to, uint64_t from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
                : "memory");
@@ -131,6 +155,14 @@ DEVICE void load_word_async(void* to, uint64_t from) {
 DEVICE void arrive_after_async_loads(uint64_t* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier))
                : "memory");
+}
+
+DEVICE void commit_async_loads() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but the last `kCommits`.
+template <uint32_t kCommits>
+DEVICE void await_async_loads_but() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kCommits) : "memory");
 }
 
 DEVICE void await_async_loads() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -63,7 +63,8 @@ DEVICE void copy_scales(Slab<kBulk>& slab, Strided from, uint32_t leader, Stride
 }
 
 DEVICE Strided row_of(const Scales& tensor, uint32_t row) {
-  return {row_at(tensor.address, row, tensor.row_stride), tensor.column_stride};
+  const uint64_t gaps = tensor.group_gap ? row / tensor.group_rows * tensor.group_gap : 0;
+  return {row_at(tensor.address + gaps, row, tensor.row_stride), tensor.column_stride};
 }
 
 // A warp zeroes rows of dispatch's output, and their scales.

@@ -74,18 +74,26 @@ impl<'a> From<View<'a>> for Input<'a> {
 pub struct Output<'a> {
     pub(crate) data: ViewMut<'a>,
     pub(crate) scales: Option<ViewMut<'a>>,
+    pub(crate) scales_by_expert: bool,
 }
 
 impl<'a> Output<'a> {
     /// Rows, and scales of any strides.
     pub fn scaled(data: ViewMut<'a>, scales: ViewMut<'a>) -> Self {
-        Self { data, scales: Some(scales) }
+        Self { scales: Some(scales), ..data.into() }
+    }
+
+    /// Rows, and scales that are column-major within each expert, as masked grouped GEMMs take
+    /// them: contiguous `[local experts * scales a row, capacity]`. The plan must have an
+    /// [`expert_capacity`](crate::PlanSpec::expert_capacity).
+    pub fn scaled_by_expert(data: ViewMut<'a>, scales: ViewMut<'a>) -> Self {
+        Self { scales_by_expert: true, ..Self::scaled(data, scales) }
     }
 }
 
 impl<'a> From<ViewMut<'a>> for Output<'a> {
     fn from(data: ViewMut<'a>) -> Self {
-        Self { data, scales: None }
+        Self { data, scales: None, scales_by_expert: false }
     }
 }
 
@@ -110,13 +118,21 @@ pub struct Sum<'a> {
     pub(crate) weighted: bool,
     pub(crate) weights: Option<View<'a>>,
     pub(crate) unsummed: bool,
+    pub(crate) in_rank_order: bool,
     pub(crate) biases: [Option<View<'a>>; 2],
 }
 
 impl<'a> Sum<'a> {
     /// The unweighted sum of `rows`: bf16, f16 or f32, in the plan's layout.
     pub fn new(rows: View<'a>) -> Self {
-        Self { rows, weighted: false, weights: None, unsummed: false, biases: [None; 2] }
+        Self {
+            rows,
+            weighted: false,
+            weights: None,
+            unsummed: false,
+            in_rank_order: false,
+            biases: [None; 2],
+        }
     }
 
     /// Applies the weights that the plan was routed with. Expert-major only.
@@ -133,6 +149,11 @@ impl<'a> Sum<'a> {
     /// Sends every expert's row, so that the result is rounded once, for more link traffic.
     pub fn unsummed(self) -> Self {
         Self { unsummed: true, ..self }
+    }
+
+    /// Takes the terms by ascending rank rather than by slot, as DeepEP V1 does. Compact only.
+    pub fn in_rank_order(self) -> Self {
+        Self { in_rank_order: true, ..self }
     }
 
     /// Adds one or two tensors of the output's shape and type.

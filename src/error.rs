@@ -42,10 +42,11 @@ pub enum Error {
         found: String,
     },
 
-    /// The ranks made different calls at the same point. No rank moved any row.
+    /// The ranks made different calls at the same point. No output was written, and the buffer is
+    /// spent.
     #[error(
         "in call {sequence}, rank 0 has {field} = {expected} but rank {rank} has {found}; \
-         make the same calls in the same order on every rank"
+         make the same calls in the same order on every rank, with a new buffer"
     )]
     #[non_exhaustive]
     CallMismatch {
@@ -79,7 +80,8 @@ pub enum Error {
         experts: usize,
     },
 
-    /// A rank has less room than the rows routed to it. No rank moved any row.
+    /// A rank has less room than the rows routed to it. No output was written, but for those of
+    /// the other ranks in a dispatch of the latency protocol.
     #[error(
         "rank {rank} receives {needed} rows but has room for {budget}; \
          repeat the step with a plan and tensors of at least {needed} rows"

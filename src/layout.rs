@@ -65,7 +65,7 @@ impl Window {
         let ring_bytes = config.ring_bytes.unwrap_or(usual).max(chunk_tokens * widest_slot);
 
         let box_slot_bytes = (max_topk * pitch(2)).max(pitch(4) + abi::SLAB_BYTES as usize);
-        let box_slots = max_tokens * max_topk.next_multiple_of(8);
+        let box_slots = max_tokens * max_topk.next_power_of_two().max(8);
         let mode = choose_mode(config, max_tokens * box_slot_bytes + ranks * box_slots * 6)?;
         let boxes = if mode == Mode::Latency { BOXES } else { 0 };
 
@@ -189,27 +189,28 @@ impl PlanLayout {
 
     pub(crate) fn bytes(&self) -> usize {
         let mut cursor = Cursor(0);
-        self.place(&mut cursor);
+        self.place(0, &mut cursor);
         cursor.0
     }
 
+    /// `address` is aligned to 16 bytes.
     pub(crate) fn at(&self, address: u64) -> abi::PlanRef {
-        self.place(&mut Cursor(address as usize))
+        self.place(address, &mut Cursor(0))
     }
 
-    fn place(&self, cursor: &mut Cursor) -> abi::PlanRef {
+    fn place(&self, address: u64, cursor: &mut Cursor) -> abi::PlanRef {
         let PlanSpec { experts, topk, expert_major, alignment, expert_capacity, .. } = self.spec;
         let (ids, weights) = if expert_major { (0, 1) } else { (topk, topk) };
         abi::PlanRef {
-            header: cursor.take::<abi::PlanHeader>(1),
-            expert_counts: cursor.take::<i32>(self.local_experts),
-            expert_offsets: cursor.take::<i32>(self.local_experts),
-            sources: cursor.take::<abi::Source>(self.ranks + 1),
-            slots: cursor.take::<abi::Slot>(self.max_tokens * topk),
-            entries: cursor.take::<abi::Entry>(self.entries),
-            chunk_entries: cursor.take::<u32>(self.ranks * self.chunk_stride),
-            row_ids: cursor.take::<i32>(self.budget * ids),
-            row_weights: cursor.take::<f32>(self.budget * weights),
+            header: address + cursor.take::<abi::PlanHeader>(1),
+            expert_counts: address + cursor.take::<i32>(self.local_experts),
+            expert_offsets: address + cursor.take::<i32>(self.local_experts),
+            sources: address + cursor.take::<abi::Source>(self.ranks + 1),
+            slots: address + cursor.take::<abi::Slot>(self.max_tokens * topk),
+            entries: address + cursor.take::<abi::Entry>(self.entries),
+            chunk_entries: address + cursor.take::<u32>(self.ranks * self.chunk_stride),
+            row_ids: address + cursor.take::<i32>(self.budget * ids),
+            row_weights: address + cursor.take::<f32>(self.budget * weights),
             experts: experts as u32,
             topk: topk as u32,
             expert_major: expert_major.into(),

@@ -1,7 +1,7 @@
 //! Turns the arguments of an operation into a checked [`abi::Call`].
 
 use super::Buffer;
-use super::checks::{ROW_ALIGNMENT, disjoint, has_dtype, has_shape};
+use super::checks::{ROW_ALIGNMENT, disjoint, has_dtype, has_shape, is_contiguous};
 use crate::abi;
 use crate::arguments::{Input, Output, Routing, ScaleFormat, Sum};
 use crate::config::within;
@@ -30,6 +30,12 @@ impl Buffer {
         if sum.weighted {
             needs_expert_major(plan)?;
         }
+        if sum.in_rank_order && plan.raw.expert_major != 0 {
+            return Err(Error::invalid(
+                "an expert-major plan is summed in slot order only",
+                "leave out in_rank_order, or use a compact plan",
+            ));
+        }
         if let Some(weights) = &sum.weights {
             self.check_weights("the weights", weights, [tokens, plan.raw.topk as usize])?;
         }
@@ -37,6 +43,7 @@ impl Buffer {
 
         self.set_rows(&mut call, &output, &sum.rows);
         call.weights = address(sum.weights);
+        call.in_rank_order = sum.in_rank_order.into();
         call.biases = sum.biases.map(address);
         call.ring = self.layout.combine_ring(output.row_bytes(), plan.raw.topk as usize);
         call.greeting.set_term(abi::TERM_WEIGHTED, sum.weighted.into());
@@ -136,7 +143,8 @@ impl Buffer {
         disjoint(&[Some(rows), row_scales], &[Some(input.data), input.scales])?;
 
         self.set_rows(&mut call, &input.data, &rows);
-        let scale_bytes = self.set_scales(&mut call, &input, row_scales)?;
+        let scale_bytes =
+            self.set_scales(&mut call, &input, row_scales, output.scales_by_expert)?;
         if input.quantize.is_none() {
             call.greeting.tokens_place = self.place(&input.data);
         }
@@ -150,6 +158,7 @@ impl Buffer {
         call: &mut abi::Call,
         input: &Input<'_>,
         output: Option<View<'_>>,
+        by_expert: bool,
     ) -> Result<usize> {
         let blocks = input.data.columns.div_ceil(abi::FP8_BLOCK as usize);
         let (quantize, sent) = match input.quantize {
@@ -176,6 +185,8 @@ impl Buffer {
             has_dtype("the input to quantize", &input.data, &DType::FLOATS)?;
         }
         has_dtype("the output's scales", &output, &[dtype])?;
+        let output =
+            if by_expert { first_expert_scales(&call.plan, output, columns)? } else { output };
         has_shape("the output's scales", &output, [output.rows, columns])?;
         within("the size of one scale in bytes", dtype.size(), 1, 4)?;
         within("the size of a row's scales in bytes", output.row_bytes(), 1, abi::SLAB_BYTES as _)?;
@@ -186,23 +197,33 @@ impl Buffer {
         }
 
         let in_words = |view: &View<'_>| {
-            view.is_contiguous() && (view.address as usize | view.row_bytes()).is_multiple_of(4)
+            !by_expert
+                && view.is_contiguous()
+                && (view.address as usize | view.row_bytes()).is_multiple_of(4)
         };
         let widened = in_words(&output) && input.scales.as_ref().is_none_or(in_words);
         let describe = |view: View<'_>| abi::Scales {
             address: view.address,
             row_stride: (view.strides[0] * dtype.size()) as u64,
             column_stride: if widened { 4 } else { view.strides[1] * dtype.size() } as u64,
+            ..Default::default()
         };
         call.quantize = quantize;
         call.scale_unit = if widened { 4 } else { dtype.size() as u32 };
         call.token_scales = input.scales.map(describe).unwrap_or_default();
         call.row_scales = describe(output);
-        // Peers write only whole rows of scales; the receiver spreads any other layout itself.
-        if output.is_contiguous() && output.address.is_multiple_of(ROW_ALIGNMENT as u64) {
-            call.greeting.scales_place = self.place(&output);
+        if by_expert {
+            let capacity = call.plan.expert_capacity;
+            call.row_scales.group_rows = capacity;
+            call.row_scales.group_gap =
+                u64::from(capacity) * (output.row_bytes() - dtype.size()) as u64;
+        } else {
+            call.greeting.room_rows = room(call, &output);
+            // Peers write only whole rows of scales; the receiver spreads any other layout itself.
+            if output.is_contiguous() && output.address.is_multiple_of(ROW_ALIGNMENT as u64) {
+                call.greeting.scales_place = self.place(&output);
+            }
         }
-        call.greeting.room_rows = room(call, &output);
         call.greeting.set_term(abi::TERM_SCALE_BYTES, output.row_bytes() as u32);
         Ok(output.row_bytes())
     }
@@ -262,6 +283,23 @@ fn needs_expert_major(plan: &Plan) -> Result<()> {
         "a compact row stands for all of a rank's experts, so no one weight applies to it",
         "apply Plan::weights while summing the experts, or use an expert-major plan",
     ))
+}
+
+/// Checks the scales of [`Output::scaled_by_expert`], and returns the first expert's part.
+fn first_expert_scales<'a>(plan: &abi::PlanRef, all: View<'a>, columns: usize) -> Result<View<'a>> {
+    if plan.expert_capacity == 0 {
+        return Err(Error::invalid(
+            "the scales are laid out by expert, but the plan packs its experts",
+            "give the plan an expert_capacity, or use Output::scaled",
+        ));
+    }
+    let (experts, capacity) = (plan.local_experts as usize, plan.expert_capacity as usize);
+    has_shape("the output's scales", &all, [experts.saturating_mul(columns), capacity])?;
+    is_contiguous("the output's scales", &all)?;
+    let mut first = all;
+    (first.rows, first.columns) = (if experts == 0 { 0 } else { capacity }, columns);
+    first.strides = [1, capacity];
+    Ok(first)
 }
 
 /// The call's room, cut to the rows of `view`.

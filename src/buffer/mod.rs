@@ -96,6 +96,14 @@ impl Buffer {
         }
     }
 
+    /// Changes the SM budget of later calls, as far as the GPU has room beside the other ranks on
+    /// it: see [`sms`](Self::sms) for the result. Local, and without effect on the host.
+    pub fn set_sms(&mut self, sms: usize) {
+        if let Engine::Cuda(cuda) = &mut self.engine {
+            cuda.set_sms(sms);
+        }
+    }
+
     /// How many ranks, this one included, use this rank's GPU, or its host if that is the backend.
     pub fn ranks_on_device(&self) -> usize {
         self.ranks_on_device
@@ -133,7 +141,14 @@ impl Buffer {
     /// Waits for this rank's calls, and returns the first error among them.
     pub fn synchronize(&mut self) -> Result<()> {
         self.engine.drain()?;
-        self.take_report()
+        self.poll()
+    }
+
+    /// Returns the first error among the calls that have run so far, and waits for none.
+    pub fn poll(&mut self) -> Result<()> {
+        self.check_not_spent()?;
+        let notice = self.mailbox.take_notice();
+        notice.map_or(Ok(()), |notice| Err(report::explain(&notice, &self.config)))
     }
 
     /// Bytes of rows and scales that this rank has read from or written to other ranks so far,
@@ -143,17 +158,15 @@ impl Buffer {
         let offset = std::mem::offset_of!(abi::WindowHeader, control.remote_bytes) as u64;
         // SAFETY: both are eight live bytes, and the copy ends before this returns.
         unsafe { self.engine.copy_now(&raw mut bytes as u64, self.window.address() + offset, 8) }?;
-        self.take_report().map(|()| bytes)
+        self.poll().map(|()| bytes)
+    }
+
+    fn take_report(&mut self) -> Result<()> {
+        self.poll()
     }
 
     fn check_not_spent(&self) -> Result<()> {
         self.mailbox.fatal().map_or(Ok(()), |fatal| Err(report::explain(&fatal, &self.config)))
-    }
-
-    fn take_report(&mut self) -> Result<()> {
-        self.check_not_spent()?;
-        let notice = self.mailbox.take_notice();
-        notice.map_or(Ok(()), |notice| Err(report::explain(&notice, &self.config)))
     }
 }
 

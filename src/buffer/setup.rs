@@ -102,7 +102,7 @@ impl Buffer {
     /// handle kind. Returns the first error, one that a call left unreported included.
     pub fn close(mut self, group: &dyn Bootstrap) -> Result<()> {
         self.quiesce(group)?;
-        let notice = if self.check_not_spent().is_ok() { self.take_report() } else { Ok(()) };
+        let notice = if self.check_not_spent().is_ok() { self.poll() } else { Ok(()) };
         let Self { engine, regions, window, heap, .. } = self;
         drop((engine, window));
         let mut outcome = notice;

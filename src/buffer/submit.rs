@@ -120,7 +120,7 @@ impl Buffer {
     pub(super) fn settle(&mut self) -> Result<()> {
         // On a GPU a notice may be one rank's alone and of any age. Returning it here would
         // make that rank believe that it missed a call which its peers made.
-        if self.backend() == Backend::Host { self.take_report() } else { Ok(()) }
+        if self.backend() == Backend::Host { self.poll() } else { Ok(()) }
     }
 
     fn submit(&mut self, call: &abi::Call) -> Result<()> {

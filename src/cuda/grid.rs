@@ -44,7 +44,9 @@ impl Budget {
     pub(super) fn pipeline(self, call: &mut abi::Call) -> Grid {
         // A few SMs need every warp to keep their copy engines busy. With more, about 2 MB in
         // flight covers the latency, and further warps only push staged rows out of L2.
-        let grid = self.with_slabs(call, 4 + 64 / self.sms, 0);
+        let warp_bytes = SLAB_BYTES + abi::SLAB_STAGES as usize * size_of::<u64>();
+        let peer_bytes = call.ranks as usize * size_of::<abi::Peer>();
+        let grid = self.fitting(4 + 64 / self.sms, warp_bytes, peer_bytes);
 
         let chunk_tokens = call.chunk_tokens as usize;
         let fitting = (SLAB_BYTES / call.token_bytes as usize).min(WARP / call.plan.topk as usize);
@@ -57,16 +59,16 @@ impl Budget {
         grid
     }
 
-    /// Dispatch has a tally of the local experts for each warp, and two more.
+    /// A warp's memory is its conveyor, and later three tables of the local experts. The block has
+    /// two more of those.
     pub(super) fn round(self, call: &abi::Call) -> Grid {
-        let tally_bytes = call.plan.local_experts as usize * size_of::<u32>();
-        let grid = self.with_slabs(call, usize::MAX, tally_bytes);
+        let table_bytes = call.plan.local_experts as usize * size_of::<u32>();
+        let warp_bytes = (abi::CONVEYOR_BYTES as usize).max(3 * table_bytes);
+        let grid = self.fitting(usize::MAX, warp_bytes, 2 * table_bytes);
         Grid { blocks: grid.blocks.min(abi::LATENCY_PARTS as usize), ..grid }
     }
 
-    fn with_slabs(self, call: &abi::Call, most_warps: usize, tally_bytes: usize) -> Grid {
-        let warp_bytes = SLAB_BYTES + abi::SLAB_STAGES as usize * size_of::<u64>() + tally_bytes;
-        let common_bytes = call.ranks as usize * size_of::<abi::Peer>() + 2 * tally_bytes;
+    fn fitting(self, most_warps: usize, warp_bytes: usize, common_bytes: usize) -> Grid {
         let fitting = (self.shared_bytes - common_bytes) / warp_bytes;
         let warps = fitting.min(most_warps).min(abi::MAX_WARPS as usize);
         let shared_bytes = warps * warp_bytes + common_bytes;

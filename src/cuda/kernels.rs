@@ -17,6 +17,9 @@ macro_rules! fatbin {
     }};
 }
 
+/// Kernels for bf16, f16 and f32.
+type ByFloat = [Kernel; 3];
+
 pub(super) struct Kernels {
     pub(super) route: Kernel,
     pub(super) throughput: Protocol,
@@ -29,54 +32,71 @@ pub(super) struct Kernels {
 /// The kernels that each protocol has.
 pub(super) struct Protocol {
     dispatch: Kernel,
-    dispatch_quantized: Kernel,
-    combine_bf16: Kernel,
-    combine_f16: Kernel,
-    combine_f32: Kernel,
+    quantize: ByFloat,
+    combine: ByFloat,
 }
 
 impl Kernels {
     /// Loads them all now: a load beside a kernel that waits for this rank could wait for it too.
     pub(super) fn load(device: &Device, bulk: bool, shared_bytes: usize) -> Result<Self> {
         let module = |image| Module::load(device, image);
-        let with_slabs = |module: &Module, name: &str| {
-            let name = format!("{name}_{}", if bulk { "bulk" } else { "plain" });
+        let kernel = |module: &Module, name: &str| {
             module.kernel(&CString::new(name).unwrap_or_default(), shared_bytes)
         };
-        let protocol = |dispatch: &Module, combine: &Module| -> Result<Protocol> {
-            Ok(Protocol {
-                dispatch: with_slabs(dispatch, "dispatch")?,
-                dispatch_quantized: with_slabs(dispatch, "dispatch_quantized")?,
-                combine_bf16: with_slabs(combine, "combine_bf16")?,
-                combine_f16: with_slabs(combine, "combine_f16")?,
-                combine_f32: with_slabs(combine, "combine_f32")?,
-            })
+        let with_slabs = |module: &Module, name: &str| {
+            kernel(module, &format!("{name}_{}", if bulk { "bulk" } else { "plain" }))
         };
-        let (dispatch, weights) = (module(fatbin!("dispatch"))?, module(fatbin!("weights"))?);
+
+        let (dispatch, combine) = (module(fatbin!("dispatch"))?, module(fatbin!("combine"))?);
+        let quantize = with_slabs(&dispatch, "dispatch_quantized")?;
+        let throughput = Protocol {
+            dispatch: with_slabs(&dispatch, "dispatch")?,
+            quantize: [quantize.clone(), quantize.clone(), quantize],
+            combine: by_float(|float| with_slabs(&combine, &format!("combine_{float}")))?,
+        };
+        let combine_backward = with_slabs(&dispatch, "combine_backward")?;
+
+        let dispatch = module(fatbin!("latency_dispatch"))?;
+        let combine = module(fatbin!("latency_combine"))?;
+        let latency = Protocol {
+            dispatch: kernel(&dispatch, "dispatch")?.overlapping()?,
+            quantize: by_float(|float| {
+                kernel(&dispatch, &format!("quantize_{float}"))?.overlapping()
+            })?,
+            combine: by_float(|float| {
+                kernel(&combine, &format!("combine_{float}"))?.overlapping()
+            })?,
+        };
+
+        let weights = module(fatbin!("weights"))?;
         let bin_bytes = shared_bytes - abi::ROUTE_STATIC_BYTES as usize;
         Ok(Self {
             route: module(fatbin!("plan"))?.kernel(c"route", bin_bytes)?,
-            throughput: protocol(&dispatch, &module(fatbin!("combine"))?)?,
-            latency: protocol(
-                &module(fatbin!("latency_dispatch"))?,
-                &module(fatbin!("latency_combine"))?,
-            )?,
-            combine_backward: with_slabs(&dispatch, "combine_backward")?,
+            throughput,
+            latency,
+            combine_backward,
             send_weights: weights.kernel(c"send_weights", 0)?,
             collect_weights: weights.kernel(c"collect_weights", 0)?,
         })
     }
 }
 
+fn by_float(load: impl Fn(&str) -> Result<Kernel>) -> Result<ByFloat> {
+    Ok([load("bf16")?, load("f16")?, load("f32")?])
+}
+
 impl Protocol {
     /// The kernel for a dispatch or a combine.
     pub(super) fn kernel(&self, call: &abi::Call) -> &Kernel {
-        match (call.greeting.term(abi::TERM_OPERATION), call.token_scalar) {
-            (abi::OP_DISPATCH, _) if call.quantize == abi::QUANTIZE_NONE => &self.dispatch,
-            (abi::OP_DISPATCH, _) => &self.dispatch_quantized,
-            (_, abi::SCALAR_BF16) => &self.combine_bf16,
-            (_, abi::SCALAR_F16) => &self.combine_f16,
-            _ => &self.combine_f32,
+        let [bf16, f16, f32] = match call.greeting.term(abi::TERM_OPERATION) {
+            abi::OP_DISPATCH if call.quantize == abi::QUANTIZE_NONE => return &self.dispatch,
+            abi::OP_DISPATCH => &self.quantize,
+            _ => &self.combine,
+        };
+        match call.token_scalar {
+            abi::SCALAR_BF16 => bf16,
+            abi::SCALAR_F16 => f16,
+            _ => f32,
         }
     }
 }

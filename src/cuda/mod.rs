@@ -15,13 +15,15 @@ use crate::memory::Device;
 
 const DEFAULT_SMS: usize = 16;
 /// Room for the kernels' own `__shared__` variables beside their dynamic memory.
-const STATIC_SHARED_BYTES: usize = 256;
+const STATIC_SHARED_BYTES: usize = 1280;
 
 pub(crate) struct Cuda {
     // First, so that it drains before the kernels are unloaded.
     pub(crate) queue: Queue,
     kernels: Kernels,
     budget: Budget,
+    /// What `budget` may rise to while all ranks' kernels on the GPU still fit at once.
+    most_sms: usize,
 }
 
 impl Cuda {
@@ -38,14 +40,23 @@ impl Cuda {
                 "use a GPU of 8.0 or later, or the host backend",
             ));
         }
-        let sms = sm_budget(config.sms, budgets_on_device, device.sm_count())?;
+        let (sms, most_sms) = sm_budget(config.sms, budgets_on_device, device.sm_count())?;
         let shared_bytes = device.max_shared_bytes_per_block().saturating_sub(STATIC_SHARED_BYTES);
         let kernels = Kernels::load(device, major >= 9 && !config.plain_loads, shared_bytes)?;
-        Ok(Self { queue: Queue::new(device)?, kernels, budget: Budget { sms, shared_bytes } })
+        Ok(Self {
+            queue: Queue::new(device)?,
+            kernels,
+            budget: Budget { sms, shared_bytes },
+            most_sms,
+        })
     }
 
     pub(crate) fn sms(&self) -> usize {
         self.budget.sms
+    }
+
+    pub(crate) fn set_sms(&mut self, sms: usize) {
+        self.budget.sms = sms.clamp(1, self.most_sms);
     }
 
     /// # Safety
@@ -72,8 +83,13 @@ impl Cuda {
     }
 }
 
-/// Kernels wait for each other, so those of all ranks on a GPU must fit at once.
-fn sm_budget(own: Option<usize>, budgets: &[Option<usize>], sm_count: usize) -> Result<usize> {
+/// Kernels wait for each other, so those of all ranks on a GPU must fit at once. Returns this
+/// rank's budget, and that plus its share of the SMs that nobody asked for.
+fn sm_budget(
+    own: Option<usize>,
+    budgets: &[Option<usize>],
+    sm_count: usize,
+) -> Result<(usize, usize)> {
     let share = (sm_count / budgets.len().max(1)).max(1);
     let resolve = |budget: Option<usize>| budget.unwrap_or(share.min(DEFAULT_SMS));
     let total =
@@ -84,5 +100,5 @@ fn sm_budget(own: Option<usize>, budgets: &[Option<usize>], sm_count: usize) -> 
             format!("give each at most {share}, or spread the ranks over more GPUs"),
         ));
     }
-    Ok(resolve(own))
+    Ok((resolve(own), resolve(own) + (sm_count - total) / budgets.len().max(1)))
 }

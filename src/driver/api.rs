@@ -160,6 +160,8 @@ pub(super) struct Launch {
     pub blocks: u32,
     pub threads: u32,
     pub shared_bytes: u32,
+    /// The kernel waits for the one before it by itself.
+    pub overlaps: bool,
 }
 
 /// One process's view of its GPUs: one method a driver call, and no policy.

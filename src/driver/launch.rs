@@ -28,7 +28,7 @@ impl Module {
                 Err(error) => return Err(error),
             }
             driver.allow_shared_bytes(function, max_dynamic_shared_bytes)?;
-            Ok(Kernel { function, module: self.0.clone() })
+            Ok(Kernel { function, module: self.0.clone(), overlaps: false })
         })
     }
 }
@@ -38,9 +38,18 @@ impl Module {
 pub(crate) struct Kernel {
     function: usize,
     module: Arc<Owned<usize>>,
+    overlaps: bool,
 }
 
 impl Kernel {
+    /// For a kernel that starts with `griddepcontrol.wait`: its launch then overlaps the end of the
+    /// kernel before it, if the GPU can do that and the driver can capture it in a graph.
+    pub(crate) fn overlapping(self) -> Result<Self> {
+        let device = &self.module.device;
+        let overlaps = device.compute_capability().0 >= 9 && device.driver().version()? >= 12_030;
+        Ok(Self { overlaps, ..self })
+    }
+
     /// # Safety
     /// The kernel's one parameter must have the layout of `A`, and all that it touches must stay
     /// valid until it has run.
@@ -52,7 +61,7 @@ impl Kernel {
         shared_bytes: u32,
         argument: &A,
     ) -> Result<()> {
-        let launch = Launch { stream, blocks, threads, shared_bytes };
+        let launch = Launch { stream, blocks, threads, shared_bytes, overlaps: self.overlaps };
         let argument = std::ptr::from_ref(argument).cast();
         // SAFETY: the caller's promise.
         self.module.device.call(|driver| unsafe { driver.launch(self.function, launch, argument) })

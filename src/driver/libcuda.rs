@@ -461,20 +461,29 @@ impl Driver for Libcuda {
         launch: Launch,
         argument: *const c_void,
     ) -> Result<()> {
-        let Launch { stream, blocks, threads, shared_bytes } = launch;
+        let mut overlap = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let config = sys::CUlaunchConfig {
+            gridDimX: launch.blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: launch.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: launch.shared_bytes,
+            hStream: launch.stream.0 as _,
+            attrs: &raw mut overlap,
+            numAttrs: launch.overlaps.into(),
+        };
         let mut parameters = [argument.cast_mut()];
         // SAFETY: the caller vouches for the argument, which is copied before this returns.
         unsafe {
-            call!(cuLaunchKernel(
+            call!(cuLaunchKernelEx(
+                &raw const config,
                 function as _,
-                blocks,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                shared_bytes,
-                stream.0 as _,
                 parameters.as_mut_ptr(),
                 null_mut()
             ))

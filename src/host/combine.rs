@@ -80,15 +80,19 @@ impl<'a> Combine<'a> {
 
     fn reduce(&self, tokens: Range<usize>) -> usize {
         let (job, writer) = (self.job, Writer::new(&self.job));
-        let (mut terms, mut remote_rows) = (Vec::new(), 0);
+        let (mut terms, mut slots, mut remote_rows) = (Vec::new(), Vec::new(), 0);
         for token in tokens {
             let biases = job.biases.iter().filter(|&&bias| bias != 0);
             terms.clear();
             terms.extend(biases.map(|&bias| self.term(row_at(bias, token, self.bytes), 1.0)));
-            for (index, slot) in job.slots(token).iter().enumerate() {
-                if !self.is_term(slot.flags) {
-                    continue;
-                }
+            slots.clear();
+            slots.extend(
+                job.slots(token).iter().enumerate().filter(|(_, slot)| self.is_term(slot.flags)),
+            );
+            if job.in_rank_order != 0 {
+                slots.sort_by_key(|(_, slot)| slot.rank);
+            }
+            for &(index, slot) in &slots {
                 let rank = usize::from(slot.rank);
                 let rows = if rank == job.me() { job.rows } else { self.link.peers[rank].rows };
                 let weight = match job.weights {

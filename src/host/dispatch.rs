@@ -57,8 +57,9 @@ impl Plane {
 }
 
 fn strided_row(tensor: abi::Scales, row: usize) -> Row {
+    let gaps = (row as u64).checked_div(tensor.group_rows.into()).unwrap_or(0) * tensor.group_gap;
     Row {
-        address: row_at(tensor.address, row, tensor.row_stride as usize),
+        address: row_at(tensor.address + gaps, row, tensor.row_stride as usize),
         stride: tensor.column_stride,
     }
 }
@@ -76,7 +77,12 @@ pub(super) fn dispatch(link: &Link<'_>) {
     let rows = Plane {
         bytes,
         unit: 1,
-        output: abi::Scales { address: job.rows, row_stride: bytes as u64, column_stride: 1 },
+        output: abi::Scales {
+            address: job.rows,
+            row_stride: bytes as u64,
+            column_stride: 1,
+            ..Default::default()
+        },
         ring_offset: 0,
         pushed_to: |peer| peer.rows,
         pulled_from: |peer| peer.tokens,

@@ -8,6 +8,7 @@ use crate::plan::first_expert;
 
 pub(super) fn route(job: Job<'_>) {
     let mut link = Link::new(job);
+    clear_outcome(job);
     if link.is_spent() {
         return;
     }
@@ -28,6 +29,15 @@ pub(super) fn route(job: Job<'_>) {
     if link.close() && bases.is_some() {
         collect(&link);
     }
+}
+
+/// Whatever goes wrong, the counts keep the caller's loops inside their tensors.
+fn clear_outcome(job: Job<'_>) {
+    for table in [job.plan.expert_counts, job.plan.expert_offsets] {
+        job.write(table, 0..job.plan.local_experts as usize).fill(0_u32);
+    }
+    job.set(job.plan.header, 0, abi::PlanHeader::default());
+    job.set(job.plan.sources, job.ranks as usize, abi::Source::default());
 }
 
 /// Fills the slots with their ordinals in their bins, and returns the bins' totals.
@@ -188,11 +198,12 @@ fn collect(link: &Link<'_>) {
             let at = rank * plan.chunk_stride as usize + chunk as usize;
             job.set(plan.chunk_entries, at, source.first_entry + before as u32);
         }
-        for entry in entries.iter() {
+        for entry in entries {
             job.set(plan.row_weights, value_index(job, entry), entry.weight);
             if plan.expert_major == 0 {
                 job.set(plan.row_ids, value_index(job, entry), i32::from(entry.label));
             }
+            entry.label = rank as u16;
         }
     }
 }

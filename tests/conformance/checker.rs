@@ -43,7 +43,8 @@ fn the_oracle_rounds_a_ranks_own_sum_unless_it_travels_unsummed() {
     let rows = vec![column(&[3.0, 256.0, 1.0, 5.0]), column(&[8.0])];
     let combined = |unsummed| {
         let weights = Some(placement.routes.weights[0].clone());
-        let recipe = Recipe { weights, unsummed, biases: vec![column(&[0.0, 1.0])] };
+        let recipe =
+            Recipe { weights, unsummed, biases: vec![column(&[0.0, 1.0])], ..Recipe::default() };
         values(&sum::combined(&placement, 0, rows.clone(), recipe))
     };
     // 257 lies between two bf16 values, and rounds down each time.

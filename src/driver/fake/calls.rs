@@ -471,6 +471,6 @@ impl Driver for Process {
     }
 
     unsafe fn launch(&self, _: usize, _: Launch, _: *const c_void) -> Result<()> {
-        self.inert("cuLaunchKernel")
+        self.inert("cuLaunchKernelEx")
     }
 }

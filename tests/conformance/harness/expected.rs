@@ -69,6 +69,7 @@ impl Tables {
                 Weighting::OfCall => Some(call_weights.clone()),
             },
             unsummed: travels_unsummed(step),
+            in_rank_order: step.in_rank_order,
             biases: biases.clone(),
         };
 

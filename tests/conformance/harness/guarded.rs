@@ -19,6 +19,8 @@ pub enum Strides {
     ColumnMajor,
     /// With gaps between the rows, and between a row's elements.
     Spaced,
+    /// Column-major within each expert of this capacity.
+    ByExpert(usize),
 }
 
 pub struct Guarded {
@@ -27,6 +29,7 @@ pub struct Guarded {
     /// Where the first element lies after `start`.
     offset: usize,
     strides: [usize; 2],
+    capacity: Option<usize>,
     backend: Backend,
     initial: Table,
 }
@@ -42,18 +45,23 @@ impl Guarded {
     ) -> Self {
         let (columns, size) = (contents.columns, contents.dtype.size());
         let guard = contents.row_bytes().next_multiple_of(GUARD_BYTES);
+        let capacity = if let Strides::ByExpert(rows) = strides { Some(rows) } else { None };
+        let rows = capacity.map_or(rows, |capacity| rows / capacity * capacity);
         let (offset, strides) = match strides {
+            Strides::ByExpert(capacity) => (guard, [1, capacity]),
             Strides::Dense => (guard, [columns, 1]),
             Strides::Misaligned => (guard + size, [columns, 1]),
             Strides::ColumnMajor => (guard, [1, (rows + 1).next_multiple_of(4)]),
             Strides::Spaced => (guard, [2 * columns + 3, 2]),
         };
-        let bytes = offset + (rows * strides[0]).max(columns * strides[1]) * size + guard;
+        let bytes =
+            offset + (rows * strides[0].max(columns)).max(columns * strides[1]) * size + guard;
         let tensor = Self {
             start: station.cut(home, bytes),
             bytes,
             offset,
             strides,
+            capacity,
             backend: station.buffer.backend(),
             initial: extended(contents, rows),
         };
@@ -71,8 +79,16 @@ impl Guarded {
 
     pub fn view(&self) -> View<'_> {
         let (address, table) = (self.start + self.offset as u64, &self.initial);
+        let (shape, strides) = match self.capacity {
+            Some(capacity) => ([table.rows / capacity * table.columns, capacity], [capacity, 1]),
+            None => (table.shape(), self.strides),
+        };
         // SAFETY: the elements lie in an arena, which lives until the station has drained.
-        unsafe { View::from_raw(address, table.dtype, table.shape(), self.strides, self.backend) }
+        unsafe { View::from_raw(address, table.dtype, shape, strides, self.backend) }
+    }
+
+    pub fn is_by_expert(&self) -> bool {
+        self.capacity.is_some()
     }
 
     pub fn view_mut(&mut self) -> ViewMut<'_> {
@@ -124,7 +140,9 @@ impl Guarded {
         let (size, columns) = (self.initial.dtype.size(), self.initial.columns);
         let run = if self.strides[1] == 1 { columns } else { 1 };
         (0..self.initial.rows * columns).step_by(run).map(move |index| {
-            let element = index / columns * self.strides[0] + index % columns * self.strides[1];
+            let (row, group_rows) = (index / columns, self.capacity.unwrap_or(usize::MAX));
+            let row_start = (row - row % group_rows) * columns + row % group_rows * self.strides[0];
+            let element = row_start + index % columns * self.strides[1];
             self.offset + element * size..self.offset + (element + run) * size
         })
     }

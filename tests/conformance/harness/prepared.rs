@@ -188,7 +188,11 @@ impl Prepared {
             (_, None) => self.tokens.view().into(),
         };
         let output = match &mut self.received_scales {
-            Some(scales) => Output::scaled(self.received.view_mut(), scales.view_mut()),
+            Some(scales) => {
+                let scaled =
+                    if scales.is_by_expert() { Output::scaled_by_expert } else { Output::scaled };
+                scaled(self.received.view_mut(), scales.view_mut())
+            }
             None => self.received.view_mut().into(),
         };
         let mut sum = Sum::new(self.expert_rows.view());
@@ -199,6 +203,9 @@ impl Prepared {
         };
         if self.step.unsummed {
             sum = sum.unsummed();
+        }
+        if self.step.in_rank_order {
+            sum = sum.in_rank_order();
         }
         if let Some(first) = self.biases.first() {
             sum = sum.biases(first.view(), self.biases.get(1).map(Guarded::view));

@@ -184,6 +184,7 @@ pub fn an_absent_rank(rank: Rank) {
                 }
                 other => panic!("expected a timeout, not {other:?}"),
             }
+            assert!(matches!(station.buffer.poll(), Err(Error::Timeout { .. })));
             let again = prepared.enqueue(&mut station.buffer, call);
             assert!(matches!(again, Err(Error::Timeout { .. })), "{again:?}");
         });

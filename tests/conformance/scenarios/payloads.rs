@@ -3,6 +3,7 @@
 use ferro_ep::{DType, ScaleFormat};
 
 use crate::harness::{EXPERT_MAJOR, Pattern, Payload, Rank, Step, Strides, Values, Weighting};
+use crate::oracle::placement::Layout;
 
 pub const FLOATS: [DType; 3] = [DType::Bf16, DType::F16, DType::F32];
 pub const FORMATS: [ScaleFormat; 3] =
@@ -47,6 +48,7 @@ pub fn every_sum_option(rank: Rank) {
         {
             let step = Step { dtype, biases, ..step.clone() };
             step.run_in_both_memories(station);
+            Step { in_rank_order: true, ..step.clone() }.run_in_both_memories(station);
             for weighting in [Weighting::None, Weighting::OfPlan, Weighting::OfCall] {
                 for unsummed in [false, true] {
                     Step { layout: EXPERT_MAJOR, weighting, unsummed, ..step.clone() }
@@ -83,6 +85,22 @@ pub fn opaque_rows_with_any_scales(rank: Rank) {
             let payload = Payload::Opaque { scale, width, from, to };
             Step { hidden, payload, tokens: vec![17, 30, 5], ..Step::default() }
                 .run_every_way(station);
+        }
+    });
+}
+
+pub fn scales_by_expert(rank: Rank) {
+    const CAPACITY: usize = 68;
+    let (to, layout) = (
+        Strides::ByExpert(CAPACITY),
+        Layout::ExpertMajor { alignment: 4, capacity: Some(CAPACITY) },
+    );
+    let step = Step { hidden: 640, layout, ..Step::default() };
+    let opaque = |scale, width| Payload::Opaque { scale, width, from: Strides::Dense, to };
+    let quantized = FORMATS.map(|format| Payload::Quantized { format, to });
+    rank.with_default(|station| {
+        for payload in [opaque(DType::F32, 1), opaque(DType::U8, 20)].into_iter().chain(quantized) {
+            Step { payload, ..step.clone() }.run_in_both_memories(station);
         }
     });
 }

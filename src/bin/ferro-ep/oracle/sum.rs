@@ -11,6 +11,7 @@ pub struct Recipe {
     /// By `token * topk + slot`.
     pub weights: Option<Vec<f32>>,
     pub unsummed: bool,
+    pub in_rank_order: bool,
     pub biases: Vec<Table>,
 }
 
@@ -25,9 +26,12 @@ pub fn combined(
     let (dtype, hidden, topk) = (rows[rank].dtype, rows[rank].columns, placement.routes.topk);
     Table::from_floats(dtype, [placement.routes.tokens()[rank], hidden], move |token| {
         let weight = |index: usize| recipe.weights.as_ref().map_or(1.0, |weights| weights[index]);
-        let slots: Vec<(Target, f32)> = (token * topk..(token + 1) * topk)
+        let mut slots: Vec<(Target, f32)> = (token * topk..(token + 1) * topk)
             .filter_map(|index| Some((placement.targets[rank][index]?, weight(index))))
             .collect();
+        if recipe.in_rank_order {
+            slots.sort_by_key(|(target, _)| target.rank);
+        }
         let row = |target: &Target| rows[target.rank].floats(target.row);
 
         let mut sum = vec![0.0; hidden];
