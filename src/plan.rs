@@ -1,5 +1,6 @@
 //! Plans: where every row goes.
 
+use std::mem::offset_of;
 use std::ops::Range;
 
 use crate::abi;
@@ -126,6 +127,7 @@ pub(crate) fn first_expert(experts: usize, rank: usize, ranks: usize) -> usize {
 pub struct Plan {
     pub(crate) memory: Tensor,
     pub(crate) raw: abi::PlanRef,
+    pub(crate) ranks: usize,
     pub(crate) max_tokens: usize,
     /// How many tokens the last route had.
     pub(crate) tokens: Option<usize>,
@@ -141,13 +143,13 @@ impl Plan {
 
     /// i32 `[1, 1]`: the rows routed to this rank, padding included, even past the budget.
     pub fn row_count(&self) -> View<'_> {
-        self.header_field(std::mem::offset_of!(abi::PlanHeader, rows))
+        self.header_field(offset_of!(abi::PlanHeader, rows))
     }
 
     /// i32 `[1, 1]`: 0, or the most rows that any rank's budget lacks. In latency mode it may
     /// cover only this rank.
     pub fn overflow(&self) -> View<'_> {
-        self.header_field(std::mem::offset_of!(abi::PlanHeader, overflow))
+        self.header_field(offset_of!(abi::PlanHeader, overflow))
     }
 
     /// i32 `[local experts, 1]`: the slots that name each expert. Zeros after an overflow.
@@ -172,6 +174,32 @@ impl Plan {
     /// of other ranks and padding hold 0. Rows past [`row_count`](Self::row_count) are undefined.
     pub fn weights(&self) -> View<'_> {
         self.part(self.raw.row_weights, DType::F32, [self.raw.budget, self.raw.weights_per_row()])
+    }
+
+    /// i32 `[1, 1]`: how many slots, of all ranks' tokens, name this rank's experts.
+    pub fn arrival_count(&self) -> View<'_> {
+        let end = self.ranks * size_of::<abi::Source>() + offset_of!(abi::Source, first_entry);
+        self.part(self.raw.sources + end as u64, DType::I32, [1, 1])
+    }
+
+    /// Those slots as four columns, in whose order they are sorted: the source rank (u8), the
+    /// token there (i32), its top-k slot (u8), and the row here (i32). Rows are 16 bytes apart.
+    /// All are undefined past [`arrival_count`](Self::arrival_count), and after an overflow.
+    pub fn arrivals(&self) -> [View<'_>; 4] {
+        const PITCH: usize = size_of::<abi::Entry>();
+        let room = (self.raw.chunk_entries - self.raw.entries) as usize / PITCH;
+        let column = |offset: usize, dtype: DType| {
+            let mut view = self.part(self.raw.entries + offset as u64, dtype, [room as u32, 1]);
+            view.strides[0] = PITCH / dtype.size();
+            view
+        };
+        [
+            // A rank fits the label's low byte.
+            column(offset_of!(abi::Entry, label), DType::U8),
+            column(offset_of!(abi::Entry, token), DType::I32),
+            column(offset_of!(abi::Entry, slot), DType::U8),
+            column(offset_of!(abi::Entry, row), DType::I32),
+        ]
     }
 
     fn header_field(&self, offset: usize) -> View<'_> {

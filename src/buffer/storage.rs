@@ -3,9 +3,9 @@
 use std::mem::offset_of;
 
 use super::Buffer;
-use super::checks::{disjoint, has_dtype, has_shape, is_contiguous};
+use super::checks::{ROW_ALIGNMENT, disjoint, has_dtype, has_shape, is_contiguous};
 use crate::abi;
-use crate::config::Backend;
+use crate::config::{Backend, Mode, within};
 use crate::error::{Error, Result};
 use crate::group::{Bootstrap, agree, compare};
 use crate::layout::PlanLayout;
@@ -42,12 +42,61 @@ impl Buffer {
 
     /// Allocates a plan. Local.
     pub fn plan(&mut self, spec: PlanSpec) -> Result<Plan> {
-        let layout = PlanLayout::new(&spec, &self.config, &self.layout, self.rank(), self.ranks())?;
+        let layout = self.plan_layout(&spec)?;
         let memory = self.alloc([layout.bytes(), 1], DType::U8, Memory::Ordinary)?;
-        let raw = layout.at(memory.view().address);
+        let plan = self.plan_in(&layout, memory);
         // SAFETY: the header, counts and offsets lie before the sources in the new allocation.
-        unsafe { self.engine.zero(raw.header, (raw.sources - raw.header) as usize) }?;
-        Ok(Plan { memory, raw, max_tokens: layout.max_tokens, tokens: None, partial: false })
+        unsafe {
+            self.engine.zero(plan.raw.header, (plan.raw.sources - plan.raw.header) as usize)
+        }?;
+        Ok(plan)
+    }
+
+    /// The memory that [`plan_at`](Self::plan_at) needs.
+    pub fn plan_bytes(&self, spec: PlanSpec) -> Result<usize> {
+        self.plan_layout(&spec).map(|layout| layout.bytes())
+    }
+
+    /// A plan in the caller's memory. It touches no memory and makes no driver call, so it suits
+    /// a framework's allocator and graph capture. Its tensors are undefined until it is routed.
+    ///
+    /// A plan's bytes hold no address. With `routed_tokens`, this takes up those of a plan that
+    /// was routed with so many tokens, wherever they have been copied since.
+    ///
+    /// # Safety
+    /// [`plan_bytes`](Self::plan_bytes) at `address` must be the backend's memory, and be left to
+    /// the plan until its calls have finished on their stream. With `routed_tokens`, they must be
+    /// those of a plan of the same `spec` that this buffer routed.
+    pub unsafe fn plan_at(
+        &self,
+        spec: PlanSpec,
+        address: u64,
+        routed_tokens: Option<usize>,
+    ) -> Result<Plan> {
+        let layout = self.plan_layout(&spec)?;
+        within("the routed token count", routed_tokens.unwrap_or(0), 0, layout.max_tokens)?;
+        if address == 0 || !address.is_multiple_of(ROW_ALIGNMENT as u64) {
+            return Err(Error::invalid(
+                format!("the plan starts at address {address:#x}"),
+                format!("use memory that is aligned to {ROW_ALIGNMENT} bytes"),
+            ));
+        }
+        let (shape, owner) = ([layout.bytes(), 1], Owner::Buffer(self.id));
+        let view = View::new(address, DType::U8, shape, self.backend(), owner);
+        // Which kernel routed it is not known here, and completing a whole plan does no harm.
+        let partial =
+            spec.expert_major && self.mode() == Mode::Latency && self.backend() == Backend::Cuda;
+        let plan = self.plan_in(&layout, Tensor::new(view, stored(())));
+        Ok(Plan { tokens: routed_tokens, partial, ..plan })
+    }
+
+    fn plan_layout(&self, spec: &PlanSpec) -> Result<PlanLayout> {
+        PlanLayout::new(spec, &self.config, &self.layout, self.rank(), self.ranks())
+    }
+
+    fn plan_in(&self, layout: &PlanLayout, memory: Tensor) -> Plan {
+        let (raw, max_tokens) = (layout.at(memory.view().address), layout.max_tokens);
+        Plan { memory, raw, ranks: self.ranks(), max_tokens, tokens: None, partial: false }
     }
 
     /// Copies a contiguous tensor in stream order. If either side is host memory, it waits like
@@ -70,7 +119,7 @@ impl Buffer {
         }
         // SAFETY: as above, and the copy ends within the borrow of the host memory.
         unsafe { self.engine.copy_now(to.address, from.address, from.extent()) }?;
-        self.take_report()
+        self.poll()
     }
 
     /// [`copy`](Self::copy) into a new vector.
@@ -165,5 +214,64 @@ impl Buffer {
     /// Waits until no rank has a call in flight.
     pub(super) fn quiesce(&mut self, group: &dyn Bootstrap) -> Result<()> {
         agree(group, "finish earlier calls", self.engine.drain())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::group::ThreadGroup;
+    use crate::{Config, Routing};
+
+    fn column<T: Element>(view: View<'_>, count: usize) -> Vec<T> {
+        // SAFETY: it is host memory of a live plan, whose first `count` arrivals are set.
+        (0..count).map(|row| unsafe { *((view.address as usize + 16 * row) as *const T) }).collect()
+    }
+
+    fn rank(group: &dyn Bootstrap) -> Result<()> {
+        let config = Config::builder(2, 8, 2).backend(Backend::Host).build()?;
+        let (mut buffer, spec) = (Buffer::new(group, &config)?, PlanSpec::expert_major(4, 2));
+        let mut first = vec![u128::MAX; buffer.plan_bytes(spec)? / 16];
+        let address = first.as_mut_ptr() as u64;
+        // SAFETY: the vector is long enough, and the two refused plans never exist.
+        let mut plan = unsafe {
+            assert!(buffer.plan_at(spec, address + 8, None).is_err());
+            assert!(buffer.plan_at(spec, address, Some(3)).is_err());
+            buffer.plan_at(spec, address, None)
+        }?;
+        let ids = [[1, 0, 3, -1], [2, 3, 2, 0]][group.rank()];
+        buffer.route(&mut plan, Routing::new(View::from_slice(&ids, 2)?))?;
+
+        let mut second = [&[0], &first[..]].concat();
+        first.fill(0);
+        // SAFETY: these are the bytes of the plan above.
+        let plan = unsafe { buffer.plan_at(spec, second[1..].as_mut_ptr() as u64, Some(2)) }?;
+        let count = buffer.read::<i32>(plan.arrival_count())?[0] as usize;
+        let [source, token, slot, row] = plan.arrivals();
+        let bytes = [source, slot].map(|view| column::<u8>(view, count));
+        let words = [token, row].map(|view| column::<i32>(view, count));
+        if group.rank() == 0 {
+            assert_eq!(bytes, [[0, 0, 1], [0, 1, 1]]);
+            assert_eq!(words, [[0, 0, 1], [2, 0, 1]]);
+        } else {
+            assert_eq!(bytes, [[0, 1, 1, 1], [0, 0, 1, 0]]);
+            assert_eq!(words, [[1, 0, 0, 1], [2, 0, 3, 1]]);
+        }
+
+        let (rows, mut sums) = (vec![1.0_f32; 8 * count], vec![0.0_f32; 16]);
+        buffer.combine(&plan, View::from_slice(&rows, 8)?, ViewMut::from_slice(&mut sums, 8)?)?;
+        assert_eq!([sums[0], sums[8]], [[2.0, 1.0], [2.0, 2.0]][group.rank()]);
+        buffer.close(group)
+    }
+
+    #[test]
+    fn a_plan_in_the_callers_memory_can_be_moved_and_lists_its_arrivals() {
+        std::thread::scope(|scope| {
+            for group in ThreadGroup::create(2, Duration::from_secs(60)) {
+                scope.spawn(move || rank(&group).unwrap());
+            }
+        });
     }
 }
