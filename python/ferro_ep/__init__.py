@@ -1,0 +1,33 @@
+"""Fast, deterministic dispatch and combine for Mixture-of-Experts layers.
+
+`Buffer` is the native interface. `ferro_ep.deep_ep` offers DeepEP's over the same engine.
+"""
+
+from ferro_ep._buffer import Buffer, Plan
+from ferro_ep._engine import release_dropped
+from ferro_ep.errors import (
+    Error,
+    ExpertIdError,
+    GroupError,
+    InvalidArgumentError,
+    MismatchError,
+    RankTimeoutError,
+    ResourceError,
+    RowBudgetError,
+    UnsupportedError,
+)
+
+__all__ = [
+    "Buffer",
+    "Error",
+    "ExpertIdError",
+    "GroupError",
+    "InvalidArgumentError",
+    "MismatchError",
+    "Plan",
+    "RankTimeoutError",
+    "ResourceError",
+    "RowBudgetError",
+    "UnsupportedError",
+    "release_dropped",
+]

@@ -1,0 +1,47 @@
+"""The ranks of a job, from torch.distributed or mpi4py."""
+
+from typing import Any, Protocol, TypeAlias, TypeVar, runtime_checkable
+
+import torch.distributed as dist
+
+from ferro_ep.errors import InvalidArgumentError
+
+T = TypeVar("T")
+
+
+@runtime_checkable
+class Communicator(Protocol):
+    """What is used of an mpi4py communicator."""
+
+    rank: int
+    size: int
+
+    def allgather(self, value: Any, /) -> list[Any]: ...
+
+
+AnyGroup: TypeAlias = "dist.ProcessGroup | Communicator | None"
+
+
+class Group:
+    """Carries set-up messages. No row travels this way."""
+
+    def __init__(self, group: AnyGroup) -> None:
+        if group is None and dist.is_initialized():
+            group = dist.group.WORLD
+        if isinstance(group, dist.ProcessGroup):
+            self.rank, self.size = group.rank(), group.size()
+        elif isinstance(group, Communicator):
+            self.rank, self.size = group.rank, group.size
+        else:
+            raise InvalidArgumentError(
+                f"the group is {group!r}; call torch.distributed.init_process_group, or pass "
+                "a process group that holds this rank or an mpi4py communicator"
+            )
+        self._group = group
+
+    def all_gather(self, value: T) -> list[T]:
+        if not isinstance(self._group, dist.ProcessGroup):
+            return self._group.allgather(value)
+        gathered = [value] * self.size
+        dist.all_gather_object(gathered, value, self._group)
+        return gathered

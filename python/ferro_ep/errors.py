@@ -1,0 +1,43 @@
+"""The exceptions of this package. Every message gives the cause and what to do about it."""
+
+
+class Error(RuntimeError):
+    """The base of them all."""
+
+
+class InvalidArgumentError(Error, ValueError):
+    """An argument was refused before anything was sent. The call can be repeated."""
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """A DeepEP option that is not implemented. Nothing was sent."""
+
+
+class ExpertIdError(Error, IndexError):
+    """An id on this rank was neither -1 nor an expert. The call completed without that slot."""
+
+
+class RowBudgetError(Error):
+    """A rank had less room than the rows routed to it. No rank moved any row."""
+
+    rank: int
+    needed: int
+    budget: int
+
+
+class MismatchError(Error):
+    """The ranks disagree about their settings or about a call. The buffer is spent."""
+
+
+class RankTimeoutError(Error):
+    """Some ranks did not answer in time. The buffer is spent, but CUDA still works."""
+
+    missing: list[int]
+
+
+class GroupError(Error):
+    """Set-up or closing failed in the process group, or on another rank."""
+
+
+class ResourceError(Error):
+    """The driver or the system could not provide or share something."""

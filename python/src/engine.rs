@@ -1,0 +1,157 @@
+//! A buffer that any Python thread may call.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use ferro_ep::{Backend, Buffer, Config, DType, Memory, Mode, Result};
+use pyo3::prelude::*;
+
+use crate::errors::{invalid, raise};
+use crate::group::Group;
+use crate::heap::Block;
+use crate::tensors::Reader;
+
+#[pyclass(frozen, module = "ferro_ep._native")]
+pub(crate) struct Engine {
+    /// Locked only without the GIL, so neither is ever awaited by the holder of the other.
+    open: Mutex<Option<Open>>,
+    pub(crate) reader: Reader,
+    /// On a GPU, returns the calling thread's `CUstream`.
+    current_stream: Option<Py<PyAny>>,
+}
+
+struct Open {
+    buffer: Buffer,
+    stream: Option<usize>,
+}
+
+/// The attributes of `ferro_ep._engine.Settings`.
+#[derive(FromPyObject)]
+struct Settings {
+    max_tokens: usize,
+    hidden: usize,
+    topk: usize,
+    latency: Option<bool>,
+    heap_bytes: usize,
+    sms: Option<usize>,
+    timeout: f64,
+    handle: Option<String>,
+}
+
+impl Settings {
+    fn config(&self, backend: Backend, ordinal: Option<usize>) -> Result<Config> {
+        Config::builder(self.max_tokens, self.hidden, self.topk)
+            .backend(backend)
+            .device(ordinal)
+            .mode(self.latency.map(|on| if on { Mode::Latency } else { Mode::Throughput }))
+            .heap_bytes(self.heap_bytes)
+            .sms(self.sms)
+            // The builder refuses zero, with the range.
+            .timeout(Duration::try_from_secs_f64(self.timeout).unwrap_or_default())
+            .handle(self.handle.as_deref().map(str::parse).transpose()?)
+            .build()
+    }
+}
+
+#[pymethods]
+impl Engine {
+    #[new]
+    fn new(
+        group: Group,
+        settings: Settings,
+        device: &Bound<'_, PyAny>,
+        current_stream: Option<Py<PyAny>>,
+    ) -> PyResult<Self> {
+        let (py, ordinal) = (device.py(), device.getattr("index")?.extract()?);
+        let backend = if current_stream.is_some() { Backend::Cuda } else { Backend::Host };
+        let reader = Reader::new(device, backend)?;
+        let buffer = py.detach(|| Buffer::new(&group, &settings.config(backend, ordinal)?));
+        let buffer = buffer.map_err(|error| raise(py, error))?;
+        let open = Mutex::new(Some(Open { buffer, stream: None }));
+        Ok(Self { open, reader, current_stream })
+    }
+
+    fn close(&self, py: Python<'_>, group: Group) -> PyResult<()> {
+        let closed = py.detach(|| {
+            let open = self.lock().take();
+            open.map_or(Ok(()), |open| open.buffer.close(&group))
+        });
+        closed.map_err(|error| raise(py, error))
+    }
+
+    /// Releases this rank's part without its peers.
+    fn abandon(&self, py: Python<'_>) {
+        py.detach(|| drop(self.lock().take()));
+    }
+
+    fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
+        self.enqueue(py, Buffer::synchronize)
+    }
+
+    fn poll(&self, py: Python<'_>) -> PyResult<()> {
+        self.locked(py, Buffer::poll)
+    }
+
+    fn set_sms(&self, py: Python<'_>, sms: usize) -> PyResult<()> {
+        self.locked(py, |buffer| {
+            buffer.set_sms(sms);
+            Ok(())
+        })
+    }
+
+    /// A block of the shared heap, if there is room.
+    fn allocate(&self, py: Python<'_>, bytes: usize) -> PyResult<Option<Block>> {
+        self.locked(py, |buffer| match buffer.alloc([bytes, 1], DType::U8, Memory::Shared) {
+            Err(ferro_ep::Error::HeapFull { .. }) => Ok(None),
+            other => other.map(|tensor| Some(Block::new(tensor))),
+        })
+    }
+}
+
+impl Engine {
+    /// Runs `call` without the GIL.
+    pub(crate) fn locked<T: Send>(
+        &self,
+        py: Python<'_>,
+        call: impl FnOnce(&mut Buffer) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        self.on_stream(py, None, call)
+    }
+
+    /// Likewise, on the caller's current stream.
+    pub(crate) fn enqueue<T: Send>(
+        &self,
+        py: Python<'_>,
+        call: impl FnOnce(&mut Buffer) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        self.on_stream(py, self.stream(py)?, call)
+    }
+
+    pub(crate) fn stream(&self, py: Python<'_>) -> PyResult<Option<usize>> {
+        self.current_stream.as_ref().map(|current| current.call0(py)?.extract(py)).transpose()
+    }
+
+    pub(crate) fn on_stream<T: Send>(
+        &self,
+        py: Python<'_>,
+        stream: Option<usize>,
+        call: impl FnOnce(&mut Buffer) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        let outcome = py.detach(|| {
+            self.lock().as_mut().map(|open| {
+                if let Some(raw) = stream.filter(|_| stream != open.stream) {
+                    // SAFETY: it is PyTorch's, of the buffer's GPU, and PyTorch destroys none.
+                    unsafe { open.buffer.set_raw_stream(raw as *mut _) }?;
+                    open.stream = stream;
+                }
+                call(&mut open.buffer)
+            })
+        });
+        let closed = || invalid(py, "the buffer is closed; create a new one".into());
+        outcome.ok_or_else(closed)?.map_err(|error| raise(py, error))
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Option<Open>> {
+        self.open.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
