@@ -1,0 +1,210 @@
+"""The steps from which DeepEP's dispatch and combine are made."""
+
+import dataclasses
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ferro_ep import _native
+from ferro_ep._engine import ROW_ALIGNMENT, Engine, Settings, check_tensor, table
+from ferro_ep._group import Group
+from ferro_ep.errors import InvalidArgumentError, RowBudgetError
+
+if TYPE_CHECKING:
+    from ferro_ep._native import _Rule
+
+_MOST_SCALE_BYTES = 14336
+_MOST_SPECS = 256
+
+
+class Shape(NamedTuple):
+    experts: int
+    topk: int
+    expert_major: bool = False
+    alignment: int = 1
+    capacity: int | None = None
+
+
+@dataclasses.dataclass
+class Route:
+    """A routed plan: what a handle needs to repeat a dispatch or to combine."""
+
+    exchange: "Exchange"
+    plan: _native.Plan
+    rows: int
+    # Slots by local expert, if the host waited for them.
+    counts: list[int] | None = None
+
+    def table(self, name: str) -> Tensor:
+        return table(self.plan, name)
+
+    def topk_idx(self) -> Tensor:
+        return self._by_row("topk_idx", torch.int32, torch.int64, -1)
+
+    def weights(self) -> Tensor:
+        return self._by_row("weights", torch.float32, torch.float32, 0)
+
+    def _by_row(self, name: str, stored: torch.dtype, wanted: torch.dtype, fill: int) -> Tensor:
+        """A copy, which the caller may change and which does not keep the plan alive."""
+        spec = self.plan.spec
+        start, held = spec.part(name)
+        shape, start = () if spec.expert_major else (spec.topk,), start // 4
+        rows = min(held, self.rows)
+        words = self.plan.memory[start : start + rows * (shape[0] if shape else 1)]
+        values = words.view(stored).view(rows, *shape).to(wanted, copy=True)
+        if rows == self.rows:
+            return values
+        return torch.cat([values, values.new_full((self.rows - rows, *shape), fill)])
+
+    def use(self) -> None:
+        """Tells the allocator of the current stream: the caller cannot, as the plan is private."""
+        if self.exchange.is_cuda:
+            self.plan.memory.record_stream(torch.cuda.current_stream(self.exchange.device))
+
+
+class Exchange(Engine):
+    def __init__(self, group: Group, device: torch.device, settings: Settings) -> None:
+        super().__init__(group, device, settings)
+        self._specs: dict[tuple[Shape, int, int | None], _native.Spec] = {}
+        # By layout, rows that will probably do for the next call.
+        self._guesses = {False: 0, True: 0}
+        self._reader = torch.cuda.Stream(device) if self.is_cuda else None
+
+    def plan(self, shape: Shape, tokens: int, rows: int | None) -> _native.Plan:
+        spec = self._specs.get((shape, tokens, rows))
+        if spec is None:
+            if len(self._specs) == _MOST_SPECS:
+                self._specs.clear()
+            spec = _native.Spec(self.native, **shape._asdict(), tokens=tokens, rows=rows)
+            self._specs[shape, tokens, rows] = spec
+        return self.new_plan(spec, tokens)
+
+    def dispatch(
+        self,
+        shape: Shape,
+        x: Tensor,
+        scales: Tensor | None,
+        topk_idx: Tensor,
+        weights: Tensor | None,
+        rows: int | None,
+        column_major: bool = False,
+    ) -> tuple[Route, Tensor, Tensor | None]:
+        """Routes and sends. Without `rows` it waits for the count. Then release `bad_ids`."""
+        self._check_scales(scales, x.shape[0])
+        if rows is None:
+            route, out, out_scales = self._dispatch_exactly(shape, x, scales, topk_idx, weights)
+            if column_major and out_scales is not None:
+                out_scales = self._column_major(route.rows, out_scales).copy_(out_scales)
+            return route, out, out_scales
+        plan = self.plan(shape, topk_idx.shape[0], rows)
+        out, out_scales = self._outputs(rows, x, scales, column_major)
+        arguments = (self.native, plan, topk_idx, weights, x, out, scales, out_scales)
+        self.bad_ids.hold(_native.dispatch, *arguments)
+        return Route(self, plan, rows), out, out_scales
+
+    def redispatch(
+        self, route: Route, x: Tensor, scales: Tensor | None, column_major: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        self._check_scales(scales, x.shape[0])
+        route.use()
+        out, out_scales = self._outputs(route.rows, x, scales, column_major)
+        _native.dispatch(self.native, route.plan, None, None, x, out, scales, out_scales)
+        return out, out_scales
+
+    def combine(
+        self,
+        route: Route,
+        rows: Tensor,
+        rule: "_Rule",
+        biases: tuple[Tensor | None, Tensor | None] = (None, None),
+    ) -> Tensor:
+        check_tensor("x", rows, self.device, (route.rows, None))
+        route.use()
+        out = self.empty(route.plan.tokens, rows.shape[1], rows.dtype)
+        _native.combine(self.native, route.plan, rows, out, rule, None, biases)
+        return out
+
+    def as_rows(self, weights: Tensor) -> Tensor:
+        """float32 weights, padded so that they can travel as a payload."""
+        rows, topk = weights.shape
+        padded = self.heap.empty(rows, topk + -topk % (ROW_ALIGNMENT // 4), torch.float32)
+        padded[:, :topk] = weights
+        return padded
+
+    def _dispatch_exactly(
+        self,
+        shape: Shape,
+        x: Tensor,
+        scales: Tensor | None,
+        topk_idx: Tensor,
+        weights: Tensor | None,
+    ) -> tuple[Route, Tensor, Tensor | None]:
+        """Sends into a guessed room at once, so that the GPU does not idle while the host counts.
+
+        If any rank guessed too little, no row moves and every rank sees it, so all try again.
+        """
+        if self.is_capturing():
+            raise InvalidArgumentError(
+                "this dispatch waits for the GPU, which a graph cannot capture; "
+                "pass do_cpu_sync=False, or num_worst_tokens in V1"
+            )
+        self.check_rows(x, topk_idx.shape[0])
+        room = guess = self._guesses[shape.expert_major]
+        while True:
+            plan = self.plan(shape, topk_idx.shape[0], room)
+            out, out_scales = self._outputs(room, x, scales, column_major=False)
+            try:
+                self.bad_ids.hold(_native.route, self.native, plan, topk_idx, weights)
+                routed = torch.cuda.current_stream().record_event() if self.is_cuda else None
+                _native.dispatch(self.native, plan, None, None, x, out, scales, out_scales)
+                rows, overflow, counts = self._read_counts(plan, routed)
+                self.bad_ids.hold(self.native.synchronize if overflow else self.native.poll)
+                break
+            except RowBudgetError:
+                if not table(plan, "overflow").item():
+                    raise
+                room = int(table(plan, "row_count"))
+                del out, out_scales
+        self._guesses[shape.expert_major] = max(rows + rows // 8, guess - guess // 32)
+        for tensor in (out, out_scales):
+            if tensor is not None:
+                tensor.resize_(rows, tensor.shape[1])
+        return Route(self, plan, rows, counts), out, out_scales
+
+    def _read_counts(
+        self, plan: _native.Plan, routed: torch.cuda.Event | None
+    ) -> tuple[int, int, list[int]]:
+        rows, overflow = (plan.spec.part(name)[0] // 4 for name in ("row_count", "overflow"))
+        start, experts = plan.spec.part("counts")
+        head = plan.memory[: start // 4 + experts]
+        if routed is not None:
+            routed.synchronize()
+            with torch.cuda.stream(self._reader):
+                head = head.cpu()
+        words = head.tolist()
+        return words[rows], words[overflow], words[start // 4 :]
+
+    def _outputs(
+        self, rows: int, x: Tensor, scales: Tensor | None, column_major: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        out = self.heap.empty(rows, x.shape[1], x.dtype)
+        if scales is None:
+            return out, None
+        if column_major:
+            return out, self._column_major(rows, scales)
+        return out, self.heap.empty(rows, scales.shape[1], scales.dtype)
+
+    def _column_major(self, rows: int, like: Tensor) -> Tensor:
+        pitch = rows + -rows % (ROW_ALIGNMENT // like.element_size())
+        return self.empty(like.shape[1], pitch, like.dtype).t()[:rows]
+
+    def _check_scales(self, scales: Tensor | None, tokens: int) -> None:
+        if scales is None:
+            return
+        types = (torch.float32, torch.int32, torch.uint8, torch.float8_e8m0fnu, torch.float8_e4m3fn)
+        check_tensor("the scales", scales, self.device, (tokens, None), types)
+        if not 0 < scales.shape[1] * scales.element_size() <= _MOST_SCALE_BYTES:
+            raise InvalidArgumentError(
+                f"a token has {scales.shape[1]} scales; give it 1 to {_MOST_SCALE_BYTES} bytes"
+            )

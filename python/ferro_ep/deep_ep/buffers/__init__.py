@@ -1,0 +1,1 @@
+"""The two generations of DeepEP's buffer."""

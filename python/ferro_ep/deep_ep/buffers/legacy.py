@@ -1,0 +1,274 @@
+"""DeepEP V1's normal mode, and its buffer."""
+
+import dataclasses
+import os
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ferro_ep._engine import check_tensor, matrix_shape
+from ferro_ep._group import AnyGroup, Communicator
+from ferro_ep._heap import heap_size
+from ferro_ep.deep_ep._arrivals import Arrivals
+from ferro_ep.deep_ep._base import MOST_TOKENS, Bias, Payload, pack, refuse, unpack, unpack_bias
+from ferro_ep.deep_ep._exchange import Route, Shape
+from ferro_ep.deep_ep._schedule import AnyEvent
+from ferro_ep.deep_ep.buffers.low_latency import LowLatencyBuffer
+from ferro_ep.deep_ep.utils.event import EventHandle, EventOverlap
+from ferro_ep.errors import InvalidArgumentError, UnsupportedError
+
+_MOST_TOPK = 32
+# The size hint gives a rank room for so many tokens from each of up to 8 ranks.
+_HINT_TOKENS = 8192
+
+
+@dataclasses.dataclass
+class Config:
+    """The SM budget of a call. The chunk sizes change nothing."""
+
+    num_sms: int = 20
+    num_max_nvl_chunked_send_tokens: int = 6
+    num_max_nvl_chunked_recv_tokens: int = 256
+    num_max_rdma_chunked_send_tokens: int = 6
+    num_max_rdma_chunked_recv_tokens: int = 256
+
+    def get_nvl_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
+        return heap_size(hidden_bytes * _HINT_TOKENS * min(num_ranks, 8))
+
+    def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
+        return 0
+
+
+class Handle:
+    """The routing of one dispatch. Of DeepEP's tuple, it has the elements 0, 3 and 4."""
+
+    def __init__(self, route: Route, is_token_in_rank: Tensor) -> None:
+        self._route, self._is_token_in_rank = route, is_token_in_rank
+
+    def __getitem__(self, index: int) -> Tensor:
+        route, group = self._route, self._route.exchange.group
+        if index == 0:
+            # The other ranks' columns are unknown here.
+            matrix = route.plan.memory.new_full((group.size, group.size), -1)
+            matrix[:, group.rank] = Arrivals(route).tokens_up_to_rank()
+            return matrix
+        if index == 3:
+            return Arrivals(route).token_of_row(route.rows)
+        if index == 4:
+            return self._is_token_in_rank
+        raise UnsupportedError(f"element {index} of a handle is DeepEP's own; use 0, 3 or 4")
+
+
+class Buffer(LowLatencyBuffer):
+    """DeepEP's `Buffer`.
+
+    `num_nvl_bytes` is the size of the shared heap. The options for RDMA and fabric change nothing.
+    `FERRO_EP_TIMEOUT` sets the deadline of every wait, in seconds; the default is 100.
+    """
+
+    num_sms = 20
+
+    def __init__(
+        self,
+        group: AnyGroup,
+        num_nvl_bytes: int = 0,
+        num_rdma_bytes: int = 0,
+        low_latency_mode: bool = False,
+        num_qps_per_rank: int = 24,
+        allow_nvlink_for_low_latency_mode: bool = True,
+        allow_mnnvl: bool = False,
+        explicitly_destroy: bool = False,
+        enable_shrink: bool = False,
+        comm: Communicator | None = None,
+        use_fabric: bool = False,
+    ) -> None:
+        refuse(enable_shrink=enable_shrink)
+        self.group = comm if group is None else group
+        super().__init__(self.group, num_nvl_bytes, _timeout())
+        self.rank, self.group_size = self._group.rank, self._group.size
+        self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
+        self.low_latency_mode, self.explicitly_destroy = low_latency_mode, explicitly_destroy
+        self.enable_shrink = enable_shrink
+        # The ids from which each `is_token_in_rank` was computed, by the identity of both.
+        self._layouts: weakref.WeakValueDictionary[tuple[int, int], Tensor]
+        self._layouts = weakref.WeakValueDictionary()
+
+    @staticmethod
+    def is_sm90_compiled() -> bool:
+        """Whether FP8 works, which it does on every device."""
+        return True
+
+    @staticmethod
+    def set_num_sms(new_num_sms: int) -> None:
+        Buffer.num_sms = new_num_sms
+
+    @staticmethod
+    def capture() -> EventOverlap:
+        return EventOverlap(EventHandle())
+
+    @staticmethod
+    def get_dispatch_config(num_ranks: int) -> Config:
+        return Config(Buffer.num_sms)
+
+    get_combine_config = get_dispatch_config
+
+    def get_local_buffer_tensor(self, *arguments: Any, **options: Any) -> Tensor:
+        raise UnsupportedError("the staging memory is private; to reset it, create a new buffer")
+
+    def get_dispatch_layout(
+        self,
+        topk_idx: Tensor,
+        num_experts: int,
+        previous_event: AnyEvent = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[Tensor, None, Tensor, Tensor, EventOverlap]:
+        """Returns tokens by rank, `None`, slots by expert, `is_token_in_rank` and the event."""
+        check_tensor("topk_idx", topk_idx, None, (None, None), (torch.int64, torch.int32))
+        local = self._local_experts(num_experts)
+        with self._schedule(topk_idx.device, async_finish, previous_event) as schedule:
+            in_rank = self._is_token_in_rank(topk_idx, local)
+            per_rank = in_rank.sum(0, dtype=torch.int32)
+            # Only the GPU counts integers, and it alone does so deterministically.
+            ids = topk_idx if topk_idx.is_cuda else topk_idx.double()
+            per_expert = torch.histc(ids, num_experts, 0, num_experts).int()
+            event = schedule.finish((topk_idx,), (per_rank, per_expert, in_rank))
+        self._layouts[id(topk_idx), id(in_rank)] = in_rank
+        return per_rank, None, per_expert, in_rank, event
+
+    def dispatch(
+        self,
+        x: Payload,
+        handle: Handle | None = None,
+        num_tokens_per_rank: Tensor | None = None,
+        num_tokens_per_rdma_rank: Tensor | None = None,
+        is_token_in_rank: Tensor | None = None,
+        num_tokens_per_expert: Tensor | None = None,
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        expert_alignment: int = 1,
+        num_worst_tokens: int = 0,
+        config: Config | None = None,
+        previous_event: AnyEvent = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[
+        Payload, Tensor | None, Tensor | None, list[int] | None, Handle | None, EventOverlap
+    ]:
+        """Returns the rows, their local ids and weights, counts by expert, handle and event."""
+        data, scales = unpack(x)
+        tokens, device = matrix_shape("x", data)[0], data.device
+        sms = (config or self).num_sms
+        if handle is not None:
+            if topk_idx is not None or topk_weights is not None:
+                raise InvalidArgumentError("a handle fixes the routing; leave out ids and weights")
+            route = _route_of(handle)
+            route.exchange.native.set_sms(sms)
+            with self._schedule(device, async_finish, previous_event) as schedule:
+                outputs = route.exchange.redispatch(route, data, scales)
+                event = schedule.finish((data, scales), outputs)
+            return pack(*outputs), None, None, None, None, event
+
+        in_rank, per_expert, ranks = is_token_in_rank, num_tokens_per_expert, self.group_size
+        in_rank = check_tensor("is_token_in_rank", in_rank, device, (tokens, ranks), (torch.bool,))
+        per_expert = check_tensor("num_tokens_per_expert", per_expert, device, (None,))
+        local = self._local_experts(len(per_expert))
+        if expert_alignment < 1 or num_worst_tokens < 0:
+            raise InvalidArgumentError(
+                f"expert_alignment is {expert_alignment} and num_worst_tokens {num_worst_tokens}; "
+                "use at least 1 and 0"
+            )
+        with self._schedule(device, async_finish, previous_event) as schedule:
+            if topk_idx is not None:
+                self._check_layout(topk_idx, in_rank, local)
+                sent, experts = topk_idx, local * ranks
+            elif topk_weights is None:
+                sent, experts = _ranks_as_experts(in_rank), ranks
+            else:
+                raise InvalidArgumentError("there are weights but no ids; pass topk_idx too")
+            exchange = self._exchange(data, sent.shape[1], MOST_TOKENS, latency=False)
+            exchange.native.set_sms(sms)
+            shape, rows = Shape(experts, sent.shape[1]), num_worst_tokens or None
+            route, out, out_scales = exchange.dispatch(
+                shape, data, scales, sent, topk_weights, rows
+            )
+            ids = None if topk_idx is None else route.topk_idx()
+            weights = None if topk_weights is None else route.weights()
+            counts = route.counts or []
+            if topk_idx is None and counts:
+                counts = self._count_over_ranks(per_expert, local)
+            inputs = (data, scales, topk_idx, topk_weights, in_rank, per_expert)
+            event = schedule.finish(inputs, (out, out_scales, ids, weights))
+        exchange.bad_ids.release()
+        counts = [count + -count % expert_alignment for count in counts]
+        return pack(out, out_scales), ids, weights, counts, Handle(route, in_rank), event
+
+    def combine(
+        self,
+        x: Tensor,
+        handle: Handle,
+        topk_weights: Tensor | None = None,
+        bias: Bias = None,
+        config: Config | None = None,
+        previous_event: AnyEvent = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[Tensor, Tensor | None, EventOverlap]:
+        """Returns the sums of the rows and of the weights, both in rank order, and the event."""
+        route, biases = _route_of(handle), unpack_bias(bias)
+        exchange, weights = route.exchange, None
+        if topk_weights is not None:
+            shape = (route.rows, None)
+            check_tensor("topk_weights", topk_weights, exchange.device, shape, (torch.float32,))
+        exchange.native.set_sms((config or self).num_sms)
+        with self._schedule(exchange.device, async_finish, previous_event) as schedule:
+            out = exchange.combine(route, x, "rank_order", biases)
+            if topk_weights is not None:
+                sums = exchange.combine(route, exchange.as_rows(topk_weights), "rank_order")
+                weights = sums[:, : topk_weights.shape[1]].contiguous()
+            return out, weights, schedule.finish((x, topk_weights, *biases), (out, weights))
+
+    def _is_token_in_rank(self, topk_idx: Tensor, local_experts: int) -> Tensor:
+        ranks = torch.arange(self.group_size, device=topk_idx.device)
+        return ((topk_idx // local_experts)[:, None, :] == ranks[:, None]).any(2)
+
+    def _check_layout(self, topk_idx: Tensor, in_rank: Tensor, local_experts: int) -> None:
+        """Rows follow the ids here and `is_token_in_rank` in DeepEP, so the two must agree."""
+        check_tensor("topk_idx", topk_idx, in_rank.device, (len(in_rank), None))
+        if (id(topk_idx), id(in_rank)) in self._layouts:
+            return
+        if in_rank.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise UnsupportedError("a graph cannot check this layout; use get_dispatch_layout's")
+        if not torch.equal(in_rank, self._is_token_in_rank(topk_idx, local_experts)):
+            raise UnsupportedError(
+                "is_token_in_rank disagrees with topk_idx; set the ids of unsent slots to -1"
+            )
+
+    def _count_over_ranks(self, per_expert: Tensor, local_experts: int) -> list[int]:
+        first = self.rank * local_experts
+        gathered = self._group.all_gather(per_expert.tolist())
+        return [sum(theirs[first + i] for theirs in gathered) for i in range(local_experts)]
+
+
+def _ranks_as_experts(is_token_in_rank: Tensor) -> Tensor:
+    ranks = is_token_in_rank.shape[1]
+    if ranks > _MOST_TOPK:
+        raise UnsupportedError(f"over {_MOST_TOPK} ranks, dispatch needs ids; pass topk_idx")
+    ids = torch.where(is_token_in_rank, torch.arange(ranks, device=is_token_in_rank.device), -1)
+    return ids.contiguous()
+
+
+def _route_of(handle: Handle) -> Route:
+    if not isinstance(handle, Handle):
+        raise InvalidArgumentError(f"the handle is a {type(handle).__name__}; pass dispatch's")
+    return handle._route
+
+
+def _timeout() -> float:
+    text = os.environ.get("FERRO_EP_TIMEOUT", "100")
+    try:
+        return float(text)
+    except ValueError:
+        raise InvalidArgumentError(f"FERRO_EP_TIMEOUT is {text!r}; give it in seconds") from None
