@@ -5,7 +5,11 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 # Lint, test and release builds then compile the kernels once.
 export FERRO_EP_KERNEL_CACHE ?= $(abspath $(TARGET))/kernels
 
-.PHONY: build run test lint bench gpu-suite setup
+PYTHON := .tools/python/bin/python
+LIBRARY := libferro_ep_native.so
+EXTENSION := python/ferro_ep/_native.abi3.so
+
+.PHONY: build run test test-rust test-python debug lint lint-rust bench gpu-suite python-suite setup
 
 # Leaves target/release/ferro-ep.
 build: setup
@@ -15,23 +19,49 @@ build: setup
 run: build
 	scripts/run
 
-# All that needs no GPU. The tests that need one show as ignored.
-test: lint
-	$(CARGO) test --locked
+# All that needs no GPU. The tests that need one show as ignored or skipped.
+test: lint test-rust test-python
+
+test-rust: debug
+	$(CARGO) test --locked --workspace
 	mpirun --allow-run-as-root --oversubscribe -n 3 $(TARGET)/debug/examples/moe_layer
 
+test-python: debug
+	scripts/setup python
+	install $(TARGET)/debug/$(LIBRARY) $(EXTENSION)
+	PYTHONPATH=$(abspath python) $(PYTHON) -m pytest
+
+# One build for both, so that they agree on features and share every crate.
+debug: setup
+	$(CARGO) build --locked --workspace --lib --tests --examples
+
+# PyTorch downloads while Rust is checked.
 lint: setup
+	scripts/setup python & $(MAKE) --no-print-directory lint-rust; status=$$?; wait $$! && exit $$status
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m mypy
+
+lint-rust: setup
 	scripts/setup lint
-	$(CARGO) fmt --check
-	$(CARGO) clippy --locked --all-targets -- -D warnings
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	$(CARGO) clippy --locked --no-default-features --features cuda-13000 -- -D warnings
 
 bench: setup
 	$(CARGO) bench --locked --bench round_trip
 
 # Packs dist/gpu-suite, whose `run` script needs neither Rust nor this checkout.
-gpu-suite: build
+gpu-suite: build python-suite
 	CARGO=$(CARGO) scripts/pack-gpu-suite dist/gpu-suite
+
+# The package, its tests and its programs, laid out as they are here.
+python-suite: SUITE := dist/gpu-suite/pytorch
+python-suite: setup
+	$(CARGO) build --locked --release --package ferro-ep-python
+	rm -rf $(SUITE) && mkdir -p $(SUITE)
+	cp --parents pyproject.toml $$(find python examples benches -name '*.py') $(SUITE)
+	strip -o $(SUITE)/$(EXTENSION) $(TARGET)/release/$(LIBRARY)
 
 setup:
 	@scripts/setup

@@ -1,0 +1,148 @@
+"""Bad input gets a typed error, and loses nothing."""
+
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import ferro_ep
+from layer import SHARED, new_buffer
+from ranks import collective
+from reference import EXPERTS, HIDDEN, MAX_TOKENS, Job, assert_same, gather
+
+
+def assert_works(buffer, rank):
+    job = Job()
+    wanted = gather(job.x, job.expanded(rank.index))
+    assert_same(buffer.dispatch(*job.inputs(rank))[0][: len(wanted)], wanted)
+
+
+@pytest.mark.parametrize("max_rows", [None, 200])
+@collective
+def test_one_rank_s_bad_arguments_send_nothing(rank, max_rows):
+    x, ids, weights = Job().inputs(rank)
+    with new_buffer(rank, max_rows=max_rows, **SHARED) as buffer:
+        rows, plan = buffer.dispatch(x, ids, weights)
+        misaligned = x.new_empty(x.numel() + 1)[1:].view_as(x)
+        bad_dispatches = [
+            ("float64", (x.double(), ids)),
+            ("on meta", (x.to("meta"), ids)),
+            ("on meta", (x, ids.to("meta"))),
+            ("shape", (x[None], ids)),
+            ("shape", (x[1:], ids)),
+            ("shape", (x, ids[:, 1:].contiguous())),
+            ("strides", (x.repeat(1, 2)[:, :HIDDEN], ids)),
+            ("strides", (x, ids.t().contiguous().t())),
+            ("16 bytes", (x[:, :4].contiguous(), ids)),
+            ("16 bytes", (misaligned, ids)),
+            ("limit", (x.repeat(1, 2), ids)),
+            (f"limit of {MAX_TOKENS}", (x.repeat(2, 1), ids.repeat(2, 1))),
+            ("type", (x, ids.float())),
+            ("type", (x, ids, weights.bfloat16())),
+            ("torch.Tensor", (x, ids.tolist())),
+            ("torch.Tensor", (x, ids, 1.0)),
+        ]
+        bad_combines = [
+            ("type", (rows.view(torch.int32), plan)),
+            ("strides", (rows.repeat(1, 2)[:, :HIDDEN], plan)),
+            ("on meta", (rows.to("meta"), plan)),
+            ("not this buffer's", (rows, None)),
+        ]
+        for call, cases in ((buffer.dispatch, bad_dispatches), (buffer.combine, bad_combines)):
+            for message, arguments in cases if rank.index == 0 else ():
+                with pytest.raises(ferro_ep.InvalidArgumentError, match=message):
+                    call(*arguments)
+        assert_works(buffer, rank)
+
+
+@collective
+def test_bad_settings_are_refused(rank):
+    for message, options in [
+        ("multiple of 8", {"hidden": 12}),
+        ("-1", {"max_tokens": -1}),
+        ("expert count", {"experts": 0}),
+        ("mode", {"mode": "fast"}),
+        ("handle kind", {"handle": "pigeon"}),
+        ("timeout", {"timeout": -1}),
+        ("process group", {"group": "world"}),
+    ]:
+        with pytest.raises(ferro_ep.InvalidArgumentError, match=message):
+            new_buffer(rank, **options)
+    with pytest.raises(ferro_ep.MismatchError, match="max_hidden = 8 but rank 1 has 16"):
+        new_buffer(rank, hidden=8 * (1 + rank.index))
+
+
+@collective
+def test_a_closed_buffer_says_so(rank):
+    buffer = new_buffer(rank, **SHARED)
+    buffer.close()
+    buffer.close()
+    with pytest.raises(ferro_ep.InvalidArgumentError, match="closed"):
+        buffer.dispatch(*Job().inputs(rank))
+
+
+def finished(buffer, *arguments):
+    buffer.dispatch(*arguments)
+    buffer.synchronize()
+
+
+@pytest.mark.parametrize("max_rows", [None, 200])
+@collective
+def test_a_bad_id_is_named_and_strands_nobody(rank, max_rows):
+    x, ids, _ = Job().inputs(rank)
+    with new_buffer(rank, max_rows=max_rows, **SHARED) as buffer:
+        if rank.index == 0:
+            ids[3, 2] = EXPERTS
+            with pytest.raises(ferro_ep.ExpertIdError, match="token 3, slot 2"):
+                finished(buffer, x, ids)
+        else:
+            finished(buffer, x, ids)
+        assert_works(buffer, rank)
+
+
+@collective
+def test_too_few_rows_are_reported_on_every_rank(rank):
+    job = Job()
+    with new_buffer(rank, max_rows=10 if rank.index == 1 else 200, **SHARED) as buffer:
+        with pytest.raises(ferro_ep.RowBudgetError) as caught:
+            finished(buffer, *job.inputs(rank))
+        error = caught.value
+        assert (error.rank, error.needed, error.budget) == (1, len(job.expanded(1)), 10)
+        small = Job((1, 1, 0))
+        _, plan = buffer.dispatch(*small.inputs(rank))
+        assert plan.offsets[-1] == len(small.expanded(rank.index))
+
+
+@collective
+def test_a_missing_rank_is_named_while_other_threads_run(rank):
+    buffer, inputs, ticks = new_buffer(rank, timeout=1, **SHARED), Job().inputs(rank), []
+    over = threading.Event()
+
+    def tick():
+        while not over.wait(0.01):
+            ticks.append(time.monotonic())
+
+    if rank.index != 2:
+        ticker = threading.Thread(target=tick)
+        ticker.start()
+        started = time.monotonic()
+        with pytest.raises(ferro_ep.RankTimeoutError) as caught:
+            buffer.dispatch(*inputs)
+        over.set()
+        ticker.join()
+        assert caught.value.missing == [2]
+        assert any(0.3 < moment - started < 0.9 for moment in ticks)
+    dist.barrier()
+    with new_buffer(rank) as second:
+        assert_works(second, rank)
+
+
+@collective
+def test_ranks_that_disagree_get_no_rows(rank):
+    x, ids, _ = Job().inputs(rank)
+    buffer = new_buffer(rank, **SHARED)
+    with pytest.raises(ferro_ep.MismatchError, match="dtype"):
+        finished(buffer, x.half() if rank.index == 1 else x, ids)
+    dist.barrier()

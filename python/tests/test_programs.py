@@ -1,0 +1,90 @@
+"""The examples and the benchmark under torchrun, and a job under mpirun.
+
+Each checks its own results.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[2]
+DEVICES = pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+MPI_JOB = """
+import torch, ferro_ep
+from mpi4py import MPI
+
+world = MPI.COMM_WORLD
+with ferro_ep.Buffer(world, max_tokens=1, hidden=8, topk=1, experts=world.size) as buffer:
+    x = torch.full((1, 8), 10.0 + world.rank, device=buffer.device)
+    rows, plan = buffer.dispatch(x, torch.tensor([[1 - world.rank]], device=buffer.device))
+    seen = world.gather((rows[0, 0].item(), buffer.combine(2 * rows, plan)[0, 0].item()))
+if seen:
+    print(seen, buffer.device.type)
+"""
+
+
+def run(kind, *command):
+    environment = {"GLOO_SOCKET_IFNAME": "lo", **os.environ}
+    if kind == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    job = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert job.returncode == 0, job.stdout + job.stderr
+    return job.stdout
+
+
+def torchrun(kind, ranks, program, *arguments):
+    launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
+    return run(
+        kind, sys.executable, *launcher, f"--nproc-per-node={ranks}", ROOT / program, *arguments
+    )
+
+
+@DEVICES
+def test_training_matches_one_process(kind):
+    output = torchrun(kind, 4, "examples/train_moe.py")
+    losses = [float(line.split()[-1]) for line in output.splitlines() if line.startswith("step")]
+    assert losses[-1] < 0.9 * losses[0]
+    assert f"match, on 4 ranks ({kind})" in output
+
+
+@DEVICES
+def test_a_tiny_random_granite_matches_its_unsharded_self(kind, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 4}
+    experts = {"num_local_experts": 8, "num_experts_per_tok": 3, "num_hidden_layers": 2}
+    # Large weights, so that a wrong expert would show in the logits.
+    config = transformers.GraniteMoeConfig(
+        vocab_size=384, initializer_range=0.3, **sizes, **experts
+    )
+    torch.manual_seed(0)
+    transformers.GraniteMoeForCausalLM(config).save_pretrained(tmp_path)
+    tokenizers = pytest.importorskip("tokenizers")
+    letters = tokenizers.models.BPE({chr(code): code for code in range(384)}, [])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(letters))
+    tokenizer.save_pretrained(tmp_path)
+    output = torchrun(kind, 2, "examples/granite.py", "--model", tmp_path)
+    assert f"match the unsharded model, on 2 ranks ({kind})" in output
+
+
+@DEVICES
+def test_the_layers_of_the_benchmark_agree(kind):
+    sizes = ("--tokens=64", "--hidden=64", "--width=32", "--experts=8", "--topk=3", "--rounds=1")
+    lines = torchrun(kind, 2, "benches/moe_layer.py", *sizes).splitlines()
+    layers = [json.loads(line)["layer"].split()[0] for line in lines if line.startswith("{")]
+    assert layers[:3] == ["ferro_ep", "all_to_all_single", "ferro_ep.deep_ep"]
+
+
+@DEVICES
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="there is no mpirun")
+def test_starts_from_an_mpi_communicator(kind):
+    pytest.importorskip("mpi4py")
+    mpirun = ("mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2")
+    output = run(kind, *mpirun, sys.executable, "-c", MPI_JOB)
+    assert f"[(11.0, 20.0), (10.0, 22.0)] {kind}" in output
