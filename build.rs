@@ -86,7 +86,11 @@ impl Nvcc {
             let ptx = if Some(sm) == newest { format!(",compute_{sm}") } else { String::new() };
             build.flag(format!("-gencode=arch=compute_{sm},code=[sm_{sm}{ptx}]"));
         }
-        Ok(Self { tool: build.try_get_compiler()?, version })
+        let tool = build.try_get_compiler()?;
+        // The Python package compiles its own kernel in the same way.
+        println!("cargo::metadata=nvcc={}", tool.path().display());
+        println!("cargo::metadata=flags={}", tool.args().join(" ".as_ref()).display());
+        Ok(Self { tool, version })
     }
 
     /// The folder in `cache` that holds a module's fatbin, and its PTX for a test to read.
