@@ -23,6 +23,8 @@ enum Limit {
   PADDING_ROWS = 8, /* rows that one job zeroes */
   REGION_SHIFT = 56,
   CHUNK_BITS = 24,
+  EXPELLED_SHIFT = 63,
+  DIGEST_FACTOR = 0x2c1b3c6d,
   ROLL_CALL_NS = 250000000,
 };
 
@@ -69,6 +71,7 @@ struct PlanHeader {
   uint32_t dropped;  /* the rows that this rank lacked when it routed */
   uint32_t tokens;
   uint32_t id; /* equal on all ranks; 0 until routed */
+  uint32_t generation, mask; /* `Control::generation` and the mask's digest, when it was routed */
 };
 
 struct PlanRef {
@@ -101,6 +104,7 @@ enum Term {
   TERM_SCALE_BYTES,
   TERM_WEIGHTED,
   TERM_UNSUMMED,
+  TERM_MASK, /* a digest; the latency kernels need no agreement on it */
   TERMS
 };
 
@@ -117,6 +121,9 @@ struct __attribute__((aligned(128))) Signals {
   uint64_t greeted[MAX_RANKS];  /* epoch */
   uint64_t finished[MAX_RANKS]; /* epoch */
   uint64_t suspect;             /* 1 + a rank that somebody gave up on, or 0 */
+  /* The epoch of the last call that the owner began with `masks_missing`. A peer that masks the
+   * owner sets bit `EXPELLED_SHIFT`, after which the owner begins no call. */
+  uint64_t attendance;
 };
 
 /* Private to the owner. */
@@ -130,6 +137,8 @@ struct __attribute__((aligned(128))) Control {
   uint64_t remote_bytes;
   uint32_t spent;   /* a fatal report was made: later kernels do nothing */
   uint32_t skipped; /* the call moves nothing */
+  uint32_t generation; /* changes when the ranks regroup */
+  uint32_t masked[MAX_RANKS]; /* 1 for a rank that is neither sent to nor awaited */
 };
 
 /* Where this process sees each rank's memory. Written by the host only. */
@@ -166,14 +175,22 @@ struct WindowLayout {
 
 /* ---- Reports: how a kernel fails without trapping ---- */
 
-enum Fault { FAULT_NONE, FAULT_TIMEOUT, FAULT_MISMATCH, FAULT_BAD_EXPERT, FAULT_BUDGET, FAULT_UNROUTED };
+enum Fault {
+  FAULT_NONE,
+  FAULT_TIMEOUT,
+  FAULT_MISMATCH,
+  FAULT_MASKED, /* the last of the fatal ones */
+  FAULT_BAD_EXPERT,
+  FAULT_BUDGET,
+  FAULT_UNROUTED
+};
 
 struct Report {
   uint64_t fault; /* written last */
   uint64_t epoch;
   uint32_t operation, rank;
-  /* Mismatch: term, rank 0's value, the rank's. Bad expert: token, slot, id, experts.
-   * Budget: needed, room. Timeout: a bit for each missing rank. */
+  /* Mismatch: term, the first rank's value, this rank's, the first rank.
+   * Bad expert: token, slot, id, experts. Budget: needed, room. Timeout: a bit for each missing rank. */
   int64_t details[4];
 };
 
@@ -214,6 +231,7 @@ struct Call {
 
   uint32_t halves;     /* of the latency protocol, or 0 for the other */
   uint32_t pending;    /* which of `pending_epochs` joins the halves */
+  uint32_t masks_missing;
 
   /* Schedule; it never changes a result. */
   uint32_t job_tokens, lag;
@@ -221,6 +239,6 @@ struct Call {
 
 /* What a block keeps in shared memory about each rank. */
 struct Peer {
-  uint64_t window, rows, scales, tokens; /* 0 where the memory is ordinary */
+  uint64_t window, rows, scales, tokens; /* 0 where the rank is masked, or the memory ordinary */
   uint32_t token_count;
 };

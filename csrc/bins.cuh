@@ -121,13 +121,20 @@ DEVICE void record_no_rows(const Call& call) {
 // A warp writes the plan's header.
 DEVICE void record_outcome(const Call& call, uint64_t epoch, uint32_t rows, uint32_t overflow) {
   const PlanRef& plan = call.plan;
+  const uint32_t mask = mask_digest(call), generation = control(call).generation;
   if (overflow) clear_counts(plan);
   if (lane() != 0) return;
   PlanHeader& header = *at<PlanHeader>(plan.header);
   header.rows = rows;
   header.overflow = overflow;
   header.dropped = rows - min(rows, call.greeting.room_rows);
-  if (call.ids_kind == IDS_OF_PLAN) return;
+  if (call.ids_kind == IDS_OF_PLAN) {
+    // Under another mask the rows have other places than dispatch gave them.
+    if (header.mask != mask) header.id = 0;
+    return;
+  }
+  header.generation = generation;
+  header.mask = mask;
   header.tokens = call.greeting.tokens;
   header.id = max(uint32_t(epoch), 1u);
 }

@@ -85,8 +85,33 @@ DEVICE void count_remote_bytes(const Call& call, uint64_t bytes) {
   if (bytes) atomicAdd(reinterpret_cast<unsigned long long*>(&control(call).remote_bytes), bytes);
 }
 
+DEVICE bool is_masked(const Call& call, uint32_t rank) { return control(call).masked[rank]; }
+
+// 0 for a masked rank.
 DEVICE uint64_t window_of(const Call& call, uint32_t rank) {
-  return header_of(call.window).directory.windows[rank];
+  const uint64_t window = header_of(call.window).directory.windows[rank];
+  return window & (control(call).masked[rank] - 1ull);
+}
+
+// A warp shares the ranks that are not masked.
+template <class Visit>
+DEVICE void each_present(const Call& call, Visit visit) {
+  each_lane(call.ranks, [&](uint32_t rank) {
+    if (!is_masked(call, rank)) visit(rank);
+  });
+}
+
+// Sums of these tell sets of ranks apart. The host backend has the same function.
+DEVICE uint32_t rank_digest(uint32_t rank) {
+  const uint32_t spread = (rank + 1) * DIGEST_FACTOR;
+  return (spread ^ spread >> 15) * DIGEST_FACTOR;
+}
+
+// The whole warp calls this. The digest is 0 if no rank is masked.
+DEVICE uint32_t mask_digest(const Call& call) {
+  uint32_t digest = 0;
+  each_lane(call.ranks, [&](uint32_t rank) { digest += control(call).masked[rank] * rank_digest(rank); });
+  return __reduce_add_sync(kAllLanes, digest);
 }
 
 // Where a token's slot of the staging ring starts in a rank's window.

@@ -10,12 +10,12 @@ enum class Verdict : uint32_t {
 };
 
 // The greeting for a call on a routed plan.
-DEVICE Greeting planned_greeting(const Call& call, const PlanHeader& plan) {
+DEVICE Greeting planned_greeting(const Call& call, const PlanHeader& plan, uint32_t generation) {
   Greeting greeting = call.greeting;
   greeting.terms[TERM_PLAN] = plan.id;
   greeting.needed_rows = plan.rows;
   if (plan.dropped) greeting.room_rows = min(greeting.room_rows, plan.rows - plan.dropped);
-  greeting.unrouted = plan.id == 0 || plan.tokens != greeting.tokens;
+  greeting.unrouted = plan.id == 0 || plan.tokens != greeting.tokens || plan.generation != generation;
   return greeting;
 }
 
@@ -31,9 +31,11 @@ struct Judge {
   bool speaker;
 
   DEVICE bool terms_agree() const {
-    uint32_t first = kNone;
-    each_lane(call.ranks, [&](uint32_t rank) {
-      const Greeting theirs = greetings[rank], model = greetings[0];
+    uint32_t first = kNone, lowest_rank = kNone;
+    each_present(call, [&](uint32_t rank) { lowest_rank = min(lowest_rank, rank); });
+    lowest_rank = __reduce_min_sync(kAllLanes, lowest_rank);
+    each_present(call, [&](uint32_t rank) {
+      const Greeting theirs = greetings[rank], model = greetings[lowest_rank];
 #pragma unroll
       for (uint32_t which = 0; which < TERMS; ++which) {
         if (theirs.terms[which] != model.terms[which]) first = min(first, rank * TERMS + which);
@@ -42,8 +44,8 @@ struct Judge {
     first = __reduce_min_sync(kAllLanes, first);
     const uint32_t rank = first / TERMS, which = first % TERMS;
     if (first != kNone && speaks()) {
-      report(call, epoch, FAULT_MISMATCH, rank, which, greetings[0].terms[which],
-             greetings[rank].terms[which]);
+      report(call, epoch, FAULT_MISMATCH, rank, which, greetings[lowest_rank].terms[which],
+             greetings[rank].terms[which], lowest_rank);
     }
     return first == kNone;
   }
@@ -52,7 +54,7 @@ struct Judge {
   template <class Needs>
   DEVICE uint32_t overflow(Needs needed) const {
     uint32_t most = 0, worst = kNone;
-    each_lane(call.ranks, [&](uint32_t rank) {
+    each_present(call, [&](uint32_t rank) {
       const uint32_t lack = needed(rank) - min(needed(rank), greetings[rank].room_rows);
       if (lack > most) most = lack, worst = rank;
     });
@@ -68,9 +70,10 @@ struct Judge {
     uint32_t objections = 0;
     each_lane(call.ranks, [&](uint32_t rank) {
       const Greeting theirs = greetings[rank], own = greetings[call.rank];
-      objections |= !is_ready(theirs);
+      uint32_t found = !is_ready(theirs);
 #pragma unroll
-      for (uint32_t which = 0; which < TERMS; ++which) objections |= theirs.terms[which] ^ own.terms[which];
+      for (uint32_t which = 0; which < TERMS; ++which) found |= theirs.terms[which] ^ own.terms[which];
+      objections |= found & (control(call).masked[rank] - 1);  // without a branch before the loads
     });
     return lanes_where(objections) ? object(call, greetings, epoch, speaker) : Verdict::Proceed;
   }
@@ -81,7 +84,7 @@ struct Judge {
     const Judge judge{call, greetings, epoch, speaker};
     if (!judge.terms_agree()) return Verdict::Spent;
     uint32_t unrouted = kNone;
-    each_lane(call.ranks, [&](uint32_t rank) {
+    each_present(call, [&](uint32_t rank) {
       if (greetings[rank].unrouted) unrouted = min(unrouted, rank);
     });
     unrouted = __reduce_min_sync(kAllLanes, unrouted);

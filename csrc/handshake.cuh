@@ -8,8 +8,9 @@ constexpr uint64_t kFinished = offsetof(WindowHeader, signals.finished);
 DEVICE Greeting* greetings_in(uint64_t window) { return header_of(window).signals.greetings; }
 
 // A greeting also says that this rank's earlier calls are over and its tensors ready.
-DEVICE void greet(const Call& call, uint64_t epoch, const Greeting& greeting) {
-  each_lane(call.ranks, [&](uint32_t rank) {
+DEVICE void greet(const Call& call, uint64_t epoch, Greeting greeting) {
+  greeting.terms[TERM_MASK] = mask_digest(call);
+  each_present(call, [&](uint32_t rank) {
     greetings_in(window_of(call, rank))[call.rank] = greeting;
   });
   signal_all(call, kGreeted, epoch);
@@ -23,7 +24,10 @@ DEVICE uint64_t resolve(const Call& call, uint32_t rank, uint64_t place) {
 
 // A warp of each block opens a call on a routed plan. Whichever block runs first greets.
 DEVICE Verdict open_call(const Call& call, uint64_t epoch, Peer* peers) {
-  const Greeting own = planned_greeting(call, *at<PlanHeader>(call.plan.header));
+  const PlanHeader plan = *at<PlanHeader>(call.plan.header);
+  Greeting own = planned_greeting(call, plan, control(call).generation);
+  // A sum can do without a masked rank's terms, but nothing could fill that rank's rows.
+  if (term(call, TERM_OPERATION) != OP_COMBINE) own.unrouted |= plan.mask != mask_digest(call);
   const bool speaker = lanes_where(lane() == 0 && atomicAdd(&control(call).arrivals, 1) == 0);
   if (speaker) greet(call, epoch, own);
   if (!await_all(call, kGreeted, epoch)) return Verdict::Skip;
@@ -32,7 +36,7 @@ DEVICE Verdict open_call(const Call& call, uint64_t epoch, Peer* peers) {
   const Verdict verdict = judge.verdict();
   if (judge.speaks()) control(call).skipped = verdict == Verdict::Skip;
   each_lane(call.ranks, [&](uint32_t rank) {
-    const Greeting& theirs = judge.greetings[rank];
+    const Greeting theirs = is_masked(call, rank) ? Greeting{} : judge.greetings[rank];
     peers[rank] = {window_of(call, rank), resolve(call, rank, theirs.rows_place),
                    resolve(call, rank, theirs.scales_place),
                    resolve(call, rank, theirs.tokens_place), theirs.tokens};
@@ -57,7 +61,7 @@ DEVICE bool is_last_block(const Call& call) {
 static __device__ __noinline__ void roll_call(const Call& call, uint64_t epoch) {
   const uint32_t blamed = from_lane(0, suspect(call));
   raise_alarm(call, blamed);
-  signal_all(call, kFinished, epoch);
+  if (!lanes_where(is_expelled(call))) signal_all(call, kFinished, epoch);
   const uint64_t deadline = ptx::now_ns() + min(call.timeout_ns, uint64_t(ROLL_CALL_NS));
   report_timeout(call, epoch, blamed, [&](uint32_t rank) {
     return !poll(flag_of(call.window + kFinished, rank), epoch, deadline - ptx::now_ns(), 0);
@@ -92,7 +96,7 @@ DEVICE void exchange(const Call& call, Peer* peers, Work work) {
   __shared__ Verdict verdict;
   const uint64_t epoch = current_epoch(call);
   if (warp() == 0) {
-    const bool spent = from_lane(0, control(call).spent);
+    const bool spent = lanes_where(lane() == 0 && is_spent(call));
     const Verdict found = spent ? Verdict::Spent : open_call(call, epoch, peers);
     if (lane() == 0) verdict = found;
   }

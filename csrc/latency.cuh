@@ -16,7 +16,7 @@ static_assert(LATENCY_BOXES == 2 * LATENCY_PENDING && LATENCY_PARTS == 32);
 struct Round {
   const Call& call;
   uint64_t epoch;
-  uint64_t lane_window;  // of the rank with this lane's number
+  uint64_t lane_window;  // of the rank with this lane's number; 0 if that is masked
   bool spent;            // if so, nothing may be sent
 
   // The whole warp calls this.
@@ -62,7 +62,9 @@ struct Round {
 
   template <class Visit>
   DEVICE void each_window(Visit visit) const {
-    each_lane(call.ranks, [&](uint32_t rank) { visit(rank < 32 ? lane_window : window_of(call, rank)); });
+    each_lane(call.ranks, [&](uint32_t rank) {
+      if (const uint64_t window = rank < 32 ? lane_window : window_of(call, rank)) visit(window);
+    });
   }
 
   DEVICE void greet(const Greeting& greeting) const {
@@ -87,10 +89,12 @@ struct Round {
 #pragma unroll 1
     for (uint32_t rank = warp(); rank < call.ranks && found; rank += warps()) {
       const uint64_t address = flag(call.window, rank, lane());
+      const bool masked = is_masked(call, rank);
       uint32_t polls = 0;
 #pragma unroll 1
       do found = ptx::load_acquire(address);
-      while (found < tag() && ++polls < kEagerPolls);
+      while (found < tag() && !masked && ++polls < kEagerPolls);
+      if (masked) found = tag();
       if (found < tag()) found = poll(address, tag(), patience, call.window + kSuspect);
       if (lane() == 0) token_counts()[rank] = found % (1 << LATENCY_TOKEN_BITS);
     }
@@ -110,6 +114,21 @@ static __device__ __noinline__ uint32_t unsent_parts(const Call& call, uint64_t 
   return unsent;
 }
 
+// Masks the ranks that have not begun this call. One word of each settles the race with its start,
+// for all blocks of all ranks: a rank that is masked here has sent nothing, and never will.
+static __device__ __noinline__ void mask_absentees(const Call& call, uint64_t epoch) {
+  constexpr uint64_t kExpelled = 1ull << EXPELLED_SHIFT;
+  each_thread(call.ranks, [&](uint32_t rank) {
+    const uint64_t window = window_of(call, rank);
+    if (!window || suspect(call) != kNone || is_expelled(call)) return;
+    uint64_t seen = ptx::load_relaxed(window + kAttendance);
+#pragma unroll 1
+    while (seen < epoch) seen = ptx::compare_exchange(window + kAttendance, seen, seen | kExpelled);
+    if ((seen & ~kExpelled) < epoch) control(call).masked[rank] = 1;
+  });
+  __syncthreads();
+}
+
 // Sends never wait, so a missing flag is its sender's fault, unless a peer has given up first.
 static __device__ __noinline__ void give_up(const Call& call, uint64_t epoch) {
   if (warp() != 0 || lanes_where(lane() == 0 && atomicExch(&control(call).spent, 1))) return;
@@ -120,7 +139,7 @@ static __device__ __noinline__ void give_up(const Call& call, uint64_t epoch) {
     return part < LATENCY_PARTS;
   };
   uint32_t first = call.ranks - 1;
-  each_lane(call.ranks, [&](uint32_t rank) { first = is_missing(rank) ? min(first, rank) : first; });
+  each_present(call, [&](uint32_t rank) { first = is_missing(rank) ? min(first, rank) : first; });
   first = __reduce_min_sync(kAllLanes, first);
   const uint32_t alarm = from_lane(0, suspect(call)), blamed = alarm == kNone ? first : alarm;
   raise_alarm(call, blamed);
@@ -142,16 +161,28 @@ DEVICE void run_round(const Call& call) {
   Control& state = control(call);
   const bool sends = call.halves & HALF_SEND;
   const uint64_t epoch = *(sends ? &state.completed_calls : state.pending_epochs + call.pending) + sends;
-  const Round round{call, epoch, window_of(call, lane()), state.spent != 0};
+  const uint64_t lane_window = window_of(call, lane());
+  const bool was_spent = state.spent;
+  uint64_t attendance = ptx::load_relaxed(call.window + kAttendance);
+  if (call.masks_missing) {
+    attendance = from_lane(0, lane() == 0 ? ptx::fetch_max(call.window + kAttendance, epoch) : 0);
+  }
+  const Round round{call, epoch, lane_window, was_spent || attendance >> EXPELLED_SHIFT};
   Work work{call, round};
 
   uint32_t parts = sends ? 1u << blockIdx.x : 0, arrivals = kNone;
-  for (bool helping = false;; helping = true) {
+  uint64_t patience = kHelpAfterNs;
+#pragma unroll 1
+  for (uint32_t attempt = 0;; ++attempt) {
+    const bool helping = attempt > 0;
     const uint64_t counted = work.remote_bytes;
     do {
       if (parts) work.send(lowest(parts));
       if ((parts & 1) && round.signals() && !round.spent) round.greet(work.greeting());
-      if (__syncthreads_or(round.spent)) return work.fail();
+      if (__syncthreads_or(round.spent)) {
+        if (threadIdx.x == 0 && is_expelled(call)) report(call, epoch, FAULT_MASKED, call.rank);
+        return work.fail();
+      }
       if (parts && round.signals()) round.publish(lowest(parts));
     } while (parts &= parts - 1);
     if (helping) work.remote_bytes = counted;
@@ -160,18 +191,23 @@ DEVICE void run_round(const Call& call) {
 
     work.prepare();
     if (!(call.halves & HALF_RECEIVE)) break;
-    if (round.await(helping ? call.timeout_ns : kHelpAfterNs)) {
+    if (round.await(patience)) {
       // From here on this kernel needs no other, so the next one may take its place in the queue.
       ptx::admit_next_kernel();
       work.receive();
       break;
     }
-    if (helping) {
+    if (attempt == 0) {
+      if (sends) parts = unsent_parts(call, epoch);
+      patience = call.timeout_ns;
+    } else if (attempt == 1 && call.masks_missing) {
+      mask_absentees(call, epoch);
+      patience = ROLL_CALL_NS;
+    } else {
       give_up(call, epoch);
       work.fail();
       break;
     }
-    if (sends) parts = unsent_parts(call, epoch);
   }
 
   count_remote_bytes(call, work.remote_bytes);

@@ -92,11 +92,12 @@ struct LatencyCombine {
   // Loaded beside the epoch.
   const PlanHeader header = *at<PlanHeader>(call.plan.header);
   const uint32_t entry_count = at<Source>(call.plan.sources)[call.ranks].first_entry;
+  const uint32_t generation = control(call).generation;
   uint64_t remote_bytes = 0;
   Share home;
   Addend first_addend;
 
-  DEVICE Greeting greeting() const { return planned_greeting(call, header); }
+  DEVICE Greeting greeting() const { return planned_greeting(call, header, generation); }
   DEVICE uint32_t strips() const { return div_ceil(term(call, TERM_ROW_BYTES), kStripBytes); }
 
   DEVICE uint64_t staged(uint64_t window, uint32_t token, uint32_t slot) const {
@@ -117,11 +118,11 @@ struct LatencyCombine {
         if (entry.flags && !terms.presums()) entry.flags = SLOT_ROUTED | SLOT_ALONE;
         const uint32_t leaders = lanes_where(entry.flags & SLOT_LAST), group = group_of(leaders);
         const uint32_t starts = lanes_where((entry.flags & SLOT_FIRST) && place < share.run.end);
-        const uint64_t to = staged(round.window(entry.label), entry.token, entry.slot);
+        const uint64_t window = round.window(entry.label);
         Addend addend{0, terms.expert_weight(entry)};
-        if ((group & starts) && (group & leaders)) {
+        if ((group & starts) && (group & leaders) && window) {
           addend.from = row_at(call.rows, entry.row, terms.row_bytes());
-          if (entry.flags & SLOT_LAST) addend.to = to;
+          if (entry.flags & SLOT_LAST) addend.to = staged(window, entry.token, entry.slot);
         }
         strip.template sum<false>(addend, lanes_where(is_alone(entry.flags)), [] { return true; });
         if (addend.to && entry.label != call.rank) remote_bytes += strip.bytes();
@@ -139,7 +140,9 @@ struct LatencyCombine {
     if (token >= home.run.end || (position + 1) * topk > 32) return addend;
     const Slot routed = at<Slot>(call.plan.slots)[token * topk + slot];
     addend.weight = terms.home_weight(routed, token * topk + slot);
-    if (terms.is_term(routed.flags)) addend.from = staged(call.window, token, slot);
+    if (terms.is_term(routed.flags) && !is_masked(call, routed.rank)) {
+      addend.from = staged(call.window, token, slot);
+    }
     if (slot == topk - 1) addend.to = row_at(call.tokens, token, terms.row_bytes());
     return addend;
   }

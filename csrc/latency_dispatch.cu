@@ -49,7 +49,7 @@ class LatencyDispatch {
     bool loaded = lanes;
     if (loaded) parcel.load(call_, staged(mine, lowest(lanes)), 0);
     if (!__syncthreads_and(agreed)) return fail();
-    const bool pads = call_.plan.alignment != 1 || call_.plan.expert_capacity;
+    const bool pads = call_.plan.alignment != 1;
     if ((own.first == own.end && !round_.speaks() && !pads) || !lay_out()) return;
 
 #pragma unroll 1
@@ -198,7 +198,7 @@ class LatencyDispatch {
     return row;
   }
 
-  // Zeroes the weights between the experts, and the padding rows.
+  // Zeroes the padding rows and their weights.
   DEVICE void pad() const {
     const PlanRef& plan = call_.plan;
     uint32_t* first_rows = next_rows();
@@ -209,13 +209,9 @@ class LatencyDispatch {
     const Share share(grid_warps() - 1 - grid_warp(blockIdx.x), plan.local_experts, helpers);
     share.each_strip([&](uint32_t expert) {
       const uint32_t start = first_rows[expert], count = totals()[expert];
-      const auto own_part = [&](uint32_t end) {
-        return Range{start + count, start + end}.part(share.run.first, helpers);
-      };
-      const Range weights = own_part(max(aligned_count(plan, count), plan.expert_capacity));
-      each_lane(weights.end - weights.first,
-                [&](uint32_t i) { at<float>(plan.row_weights)[weights.first + i] = 0; });
-      zero_rows(call_, own_part(aligned_count(plan, count)));
+      const Range rows = Range{start + count, start + aligned_count(plan, count)}.part(share.run.first, helpers);
+      each_lane(rows.end - rows.first, [&](uint32_t i) { at<float>(plan.row_weights)[rows.first + i] = 0; });
+      zero_rows(call_, rows);
     });
   }
 

@@ -90,7 +90,7 @@ struct Staging {
 #pragma unroll 1
     for (uint32_t i = call.rank + ranks.first; i < call.rank + ranks.end; ++i) {
       const uint64_t window = round.window(i < call.ranks ? i : i - call.ranks);
-      if (padded >= call.greeting.tokens << routing.shift || round.spent) continue;
+      if (padded >= call.greeting.tokens << routing.shift || round.spent || !window) continue;
       const bool valid = uint64_t(choice.id) < call.plan.experts;
       routing.ids(window)[to] = valid ? choice.id : choice.id == -1 ? kNoExpert : kBadExpert;
       routing.weights(window)[to] = choice.weight;

@@ -39,7 +39,7 @@ class Router {
   DEVICE void run() {
     Control& state = control(call_);
     each_thread(call_.ranks, [&](uint32_t rank) { common_.windows[rank] = window_of(call_, rank); });
-    const auto claim = [&] { return state.spent ? ~0u : atomicAdd(&state.tickets, 1); };
+    const auto claim = [&] { return is_spent(call_) ? ~0u : atomicAdd(&state.tickets, 1); };
     uint32_t parts = 0;
     for (uint32_t part = ask(claim); part < gridDim.x; part = ask(claim)) {
       parts |= 1u << part;
@@ -151,26 +151,34 @@ class Router {
     });
   }
 
-  // The sum of one bin over `count` tables.
-  DEVICE uint32_t sum_of(const uint32_t* tables, uint32_t count, uint32_t bin) const {
+  // The sum of one bin over those of the tables in `range` that are `wanted`.
+  template <class Filter>
+  DEVICE uint32_t sum_of(const uint32_t* tables, Range range, uint32_t bin, Filter wanted) const {
     constexpr uint32_t kInFlight = 16;
     uint32_t sum = 0;
 #pragma unroll 1
-    for (uint32_t first = 0; first < count; first += kInFlight) {
+    for (uint32_t first = range.first; first < range.end; first += kInFlight) {
 #pragma unroll
       for (uint32_t i = 0; i < kInFlight; ++i) {
-        sum += first + i < count ? tables[(first + i) * bins_.size() + bin] : 0;
+        sum += first + i < range.end && wanted(first + i) ? tables[(first + i) * bins_.size() + bin] : 0;
       }
     }
     return sum;
   }
 
+  DEVICE uint32_t sum_of_parts(uint32_t parts, uint32_t bin) const {
+    return sum_of(part_counts(0), {0, parts}, bin, [](uint32_t) { return true; });
+  }
+
+  DEVICE bool is_present(uint32_t rank) const { return common_.windows[rank]; }
+
   // Sends this rank's counts to all, which opens the call.
   DEVICE void open() {
     each_thread(bins_.size(), [&](uint32_t bin) {
-      const uint32_t total = sum_of(part_counts(0), gridDim.x, bin);
+      const uint32_t total = sum_of_parts(gridDim.x, bin);
 #pragma unroll 1
       for (uint32_t rank = 0; rank < call_.ranks; ++rank) {
+        if (!is_present(rank)) continue;
         at<uint32_t>(common_.windows[rank] + call_.layout.counts)[call_.rank * bins_.size() + bin] =
             total;
       }
@@ -204,17 +212,18 @@ class Router {
     const uint32_t* counts = at<uint32_t>(call_.window + call_.layout.counts);
     const uint32_t me = call_.rank, ranks = call_.ranks;
     each_thread(bins_.size(), [&](uint32_t bin) {
-      const uint32_t before = sum_of(counts, me, bin);
-      totals_[bin] = before + sum_of(counts + me * bins_.size(), ranks - me, bin);
+      const auto present = [&](uint32_t rank) { return is_present(rank); };
+      const uint32_t before = sum_of(counts, {0, me}, bin, present);
+      totals_[bin] = before + sum_of(counts, {me, ranks}, bin, present);
       bases_[bin] = before;
     });
     // Warps that have no bins start here.
 #pragma unroll 1
     for (uint32_t rank = warps() - 1 - warp(); rank <= ranks; rank += warps()) {
       const uint32_t* slots = counts + bins_.slots_of(0);
-      Source source{0, 0, rank < ranks ? greetings_in(call_.window)[rank].tokens : 0};
+      Source source{0, 0, rank < ranks && is_present(rank) ? greetings_in(call_.window)[rank].tokens : 0};
       each_lane(ranks, [&](uint32_t other) {
-        if (other < rank) source.first_entry += slots[other * bins_.size() + me];
+        if (other < rank && is_present(other)) source.first_entry += slots[other * bins_.size() + me];
         if (other < me && rank < ranks) source.outbox_entry += slots[rank * bins_.size() + other];
       });
       source.first_entry = __reduce_add_sync(kAllLanes, source.first_entry);
@@ -247,7 +256,7 @@ class Router {
 
   // Gives every slot of a part its final row, and leaves its entry in the outbox.
   DEVICE void place(uint32_t part) {
-    each_thread(bins_.size(), [&](uint32_t bin) { totals_[bin] = bases_[bin] + sum_of(part_counts(0), part, bin); });
+    each_thread(bins_.size(), [&](uint32_t bin) { totals_[bin] = bases_[bin] + sum_of_parts(part, bin); });
     __syncthreads();
     uint32_t* counts = own_counts();
     each_route(part, [&](uint32_t index, int64_t, float weight, const Route& route) {

@@ -47,6 +47,20 @@ DEVICE void store_relaxed(uint64_t flag, uint64_t value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
 }
 
+DEVICE uint64_t fetch_max(uint64_t word, uint64_t value) {
+  asm volatile("atom.relaxed.sys.global.max.u64 %0, [%1], %0;" : "+l"(value) : "l"(word) : "memory");
+  return value;
+}
+
+// Returns the word's value before.
+DEVICE uint64_t compare_exchange(uint64_t word, uint64_t expected, uint64_t value) {
+  asm volatile("atom.relaxed.sys.global.cas.b64 %0, [%1], %2, %0;"
+               : "+l"(value)
+               : "l"(word), "l"(expected)
+               : "memory");
+  return value;
+}
+
 // Makes the relaxed stores after it releases.
 DEVICE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 

@@ -90,6 +90,7 @@ class Pipeline {
     mine.token = first + mine.position.token;
     mine.has_token = mine.position.token < call_.job_tokens && mine.token < tokens;
     if (mine.has_token) mine.slot = at<Slot>(call_.plan.slots)[first * topk + lane()];
+    if (!peers_[mine.slot.rank].window) mine.slot.flags = 0;
 
     const uint32_t place = chunk % call_.ring.chunks;
     if (linked && waits(kHomeProduces, chunk)) {
@@ -154,7 +155,7 @@ class Pipeline {
 
   // Whether that rank runs peer jobs for this rank's tokens.
   DEVICE bool is_linked(uint32_t rank) const {
-    return work_.serves(peers_[rank]) && (rank != call_.rank || work_.serves_itself());
+    return peers_[rank].window && work_.serves(peers_[rank]) && (rank != call_.rank || work_.serves_itself());
   }
 
   DEVICE uint32_t chunks(uint32_t tokens) const { return div_ceil(tokens, call_.chunk_tokens); }

@@ -3,6 +3,7 @@
 #include "common.cuh"
 
 constexpr uint64_t kSuspect = offsetof(WindowHeader, signals.suspect);
+constexpr uint64_t kAttendance = offsetof(WindowHeader, signals.attendance);
 
 DEVICE uint64_t flag_of(uint64_t flags, uint32_t rank) { return flags + rank * sizeof(uint64_t); }
 
@@ -10,6 +11,9 @@ DEVICE uint64_t current_epoch(const Call& call) { return control(call).completed
 
 // The rank that some rank gave up on, or `kNone`.
 DEVICE uint32_t suspect(const Call& call) { return ptx::load_relaxed(call.window + kSuspect) - 1; }
+
+// Whether the other ranks have masked this one.
+DEVICE bool is_expelled(const Call& call) { return ptx::load_relaxed(call.window + kAttendance) >> EXPELLED_SHIFT; }
 
 // Returns the flag once it has reached `value`, or 0 once `patience` has passed or the word at
 // `alarm` is set.
@@ -63,7 +67,7 @@ DEVICE void signal_ranks(const Call& call, uint64_t flags, uint64_t value, Windo
 }
 
 DEVICE bool await_all(const Call& call, uint64_t flags, uint64_t value) {
-  return await_ranks(call, flags, value, [](uint32_t) { return true; });
+  return await_ranks(call, flags, value, [&](uint32_t rank) { return !is_masked(call, rank); });
 }
 
 DEVICE void signal_all(const Call& call, uint64_t flags, uint64_t value) {
@@ -74,7 +78,7 @@ DEVICE void signal_all(const Call& call, uint64_t flags, uint64_t value) {
 static __device__ __noinline__ void report(const Call& call, uint64_t epoch, Fault fault,
                                            uint32_t rank, int64_t first = 0, int64_t second = 0,
                                            int64_t third = 0, int64_t fourth = 0) {
-  const bool fatal = fault == FAULT_TIMEOUT || fault == FAULT_MISMATCH;
+  const bool fatal = fault <= FAULT_MASKED;
   const Class kind = fatal ? CLASS_FATAL : fault == FAULT_BAD_EXPERT ? CLASS_SLOT : CLASS_CALL;
   const uint64_t address = call.reports + kind * sizeof(Report);
   if (fatal) control(call).spent = 1;
@@ -91,8 +95,17 @@ static __device__ __noinline__ void report(const Call& call, uint64_t epoch, Fau
   ptx::store_relaxed(address, fault);
 }
 
+// Whether this rank makes no more calls. One thread asks.
+DEVICE bool is_spent(const Call& call) {
+  const bool expelled = is_expelled(call), spent = control(call).spent;
+  if (expelled && !spent) report(call, current_epoch(call), FAULT_MASKED, call.rank);
+  return expelled || spent;
+}
+
+// The others carry on without a rank that they have masked, so it must not alarm them.
 DEVICE void raise_alarm(const Call& call, uint32_t blamed) {
-  each_lane(call.ranks, [&](uint32_t rank) {
+  if (is_expelled(call)) return;
+  each_present(call, [&](uint32_t rank) {
     ptx::store_relaxed(window_of(call, rank) + kSuspect, blamed + 1);
   });
 }
@@ -103,11 +116,13 @@ DEVICE void report_timeout(const Call& call, uint64_t epoch, uint32_t blamed, Fi
   uint32_t word = 0;  // lane i keeps the bits of ranks 32 i and up
 #pragma unroll 1
   for (uint32_t first = 0; first < call.ranks; first += 32) {
-    const uint32_t missing = lanes_where(first + lane() < call.ranks && is_missing(first + lane()));
+    const uint32_t rank = first + lane();
+    const uint32_t missing = lanes_where(rank < call.ranks && !is_masked(call, rank) && is_missing(rank));
     if (lane() == first / 32) word = missing;
   }
   if (!lanes_where(word) && lane() == blamed / 32) word = 1u << blamed % 32;
   const uint64_t pair = word | uint64_t(__shfl_xor_sync(kAllLanes, word, 1)) << 32;
   const uint64_t bits[] = {pair, from_lane(2, pair), from_lane(4, pair), from_lane(6, pair)};
-  if (lane() == 0) report(call, epoch, FAULT_TIMEOUT, blamed, bits[0], bits[1], bits[2], bits[3]);
+  if (lane() != 0) return;
+  report(call, epoch, is_expelled(call) ? FAULT_MASKED : FAULT_TIMEOUT, blamed, bits[0], bits[1], bits[2], bits[3]);
 }

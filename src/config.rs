@@ -74,6 +74,7 @@ pub struct Config {
     pub(crate) ring_bytes: Option<usize>,
     pub(crate) sms: Option<usize>,
     pub(crate) timeout: Duration,
+    pub(crate) mask_missing: bool,
     pub(crate) plain_loads: bool,
 }
 
@@ -94,6 +95,7 @@ impl Config {
             ring_bytes: None,
             sms: None,
             timeout: Duration::from_secs(100),
+            mask_missing: false,
             plain_loads: false,
         })
     }
@@ -113,6 +115,7 @@ impl Config {
             ("topology", self.topology.to_string()),
             ("heap_bytes", self.heap_bytes.to_string()),
             ("ring_bytes", or_auto(self.ring_bytes)),
+            ("mask_missing", self.mask_missing.to_string()),
         ]
     }
 }
@@ -177,6 +180,14 @@ impl ConfigBuilder {
     /// The deadline of every wait for another rank. The default is 100 seconds.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.0.timeout = timeout;
+        self
+    }
+
+    /// In the latency protocol, [masks](crate::Buffer::mask) a rank that has not begun a call by
+    /// the deadline, and completes the call without it and without an error. Between GPUs this
+    /// needs NVLink's atomics. The default is a [timeout](Error::Timeout).
+    pub fn mask_missing(mut self, mask: bool) -> Self {
+        self.0.mask_missing = mask;
         self
     }
 

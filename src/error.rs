@@ -45,8 +45,8 @@ pub enum Error {
     /// The ranks made different calls at the same point. No output was written, and the buffer is
     /// spent.
     #[error(
-        "in call {sequence}, rank 0 has {field} = {expected} but rank {rank} has {found}; \
-         make the same calls in the same order on every rank, with a new buffer"
+        "in call {sequence}, rank {first_rank} has {field} = {expected} but rank {rank} has {found}; \
+         regroup, and make the same calls in the same order on every rank"
     )]
     #[non_exhaustive]
     CallMismatch {
@@ -54,9 +54,11 @@ pub enum Error {
         sequence: u64,
         /// The first property that differs.
         field: &'static str,
-        /// The first rank that differs from rank 0.
+        /// The first rank that is not masked.
+        first_rank: usize,
+        /// The first rank that differs from it.
         rank: usize,
-        /// Rank 0's value.
+        /// The first rank's value.
         expected: String,
         /// That rank's value.
         found: String,
@@ -100,7 +102,7 @@ pub enum Error {
     #[error(
         "{operation} (call {sequence}) gave up after {timeout:?} without an answer from rank {}; \
          check that every rank is alive and makes the same calls, or raise the timeout, \
-         then create a new buffer",
+         then regroup or create a new buffer",
         list(.missing)
     )]
     #[non_exhaustive]
@@ -113,6 +115,14 @@ pub enum Error {
         missing: Vec<usize>,
         /// The deadline of each wait.
         timeout: Duration,
+    },
+
+    /// The other ranks have masked this one, and carry on without it. The buffer is spent.
+    #[error("by call {sequence} the other ranks had masked this one; regroup with them to rejoin")]
+    #[non_exhaustive]
+    Masked {
+        /// The buffer's count of collective steps, from 1.
+        sequence: u64,
     },
 
     /// Some ranks did not join a collective call. The group cannot be used again.

@@ -50,6 +50,10 @@ impl Mailbox {
         self.read(abi::CLASS_FATAL)
     }
 
+    pub(crate) fn clear(&mut self) {
+        (0..abi::CLASSES).for_each(|class| self.fault(class).store(0, Ordering::Release));
+    }
+
     /// Takes the gravest report that leaves the buffer usable.
     pub(crate) fn take_notice(&mut self) -> Option<abi::Report> {
         [abi::CLASS_CALL, abi::CLASS_SLOT].into_iter().find_map(|class| {
@@ -80,11 +84,13 @@ pub(crate) fn explain(report: &abi::Report, config: &Config) -> Error {
             Error::CallMismatch {
                 sequence,
                 field,
+                first_rank: fourth as usize,
                 rank,
                 expected: show(second),
                 found: show(third),
             }
         }
+        abi::FAULT_MASKED => Error::Masked { sequence },
         abi::FAULT_BAD_EXPERT => Error::ExpertOutOfRange {
             token: first as usize,
             slot: second as usize,
@@ -95,8 +101,10 @@ pub(crate) fn explain(report: &abi::Report, config: &Config) -> Error {
             Error::RowBudget { rank, needed: first as usize, budget: second as usize }
         }
         abi::FAULT_UNROUTED => Error::invalid(
-            format!("in call {sequence}, rank {rank}'s plan was not routed for the call's tokens"),
-            "replay the graph that routes a plan before the calls that use it",
+            format!(
+                "in call {sequence}, rank {rank}'s plan was not routed for the call's tokens and ranks"
+            ),
+            "route it again after a mask or a regroup, and replay a graph that routes it before those that use it",
         ),
         _ => Error::Timeout {
             operation: operation_name(report.operation),
@@ -123,6 +131,7 @@ const TERM_NAMES: [&str; abi::TERMS as usize] = [
     "scale bytes",
     "weighted",
     "unsummed",
+    "the digest of its mask",
 ];
 
 fn term_value(term: abi::Term, value: u32) -> String {

@@ -1,6 +1,7 @@
 //! The one place that chooses between the backends.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use cudarc::driver::CudaStream;
 
@@ -56,12 +57,39 @@ impl Engine {
     /// # Safety
     /// The range must be the backend's memory, writable until the stream gets there.
     pub(super) unsafe fn zero(&mut self, address: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { self.fill(address, 0, bytes) }
+    }
+
+    /// # Safety
+    /// As for [`zero`](Self::zero).
+    pub(super) unsafe fn fill(&mut self, address: u64, byte: u8, bytes: usize) -> Result<()> {
         match self {
             // SAFETY: the caller's contract.
-            Self::Cuda(cuda) => unsafe { cuda.queue.zero(address, bytes) },
+            Self::Cuda(cuda) => unsafe { cuda.queue.fill(address, byte, bytes) },
             Self::Host => {
                 // SAFETY: the caller's contract.
-                unsafe { std::ptr::write_bytes(address as *mut u8, 0, bytes) };
+                unsafe { std::ptr::write_bytes(address as *mut u8, byte, bytes) };
+                Ok(())
+            }
+        }
+    }
+
+    /// Sets the bit that tells a rank that it is masked.
+    ///
+    /// # Safety
+    /// `attendance` must be that word of a mapped window.
+    pub(super) unsafe fn expel(&mut self, attendance: u64) -> Result<()> {
+        let (byte, bit) = (abi::EXPELLED_SHIFT / 8, abi::EXPELLED_SHIFT % 8);
+        match self {
+            // SAFETY: the caller's contract. No epoch reaches into that byte.
+            Self::Cuda(cuda) => unsafe {
+                cuda.queue.fill(attendance + u64::from(byte), 1 << bit, 1)
+            },
+            Self::Host => {
+                // SAFETY: the caller's contract, and all ranks use the word atomically.
+                let word = unsafe { AtomicU64::from_ptr(attendance as *mut u64) };
+                word.fetch_or(1 << abi::EXPELLED_SHIFT, Ordering::Relaxed);
                 Ok(())
             }
         }

@@ -3,6 +3,7 @@
 mod calls;
 mod checks;
 mod engine;
+mod membership;
 mod operations;
 mod setup;
 mod storage;
@@ -22,8 +23,8 @@ use crate::driver::RawStream;
 use crate::error::{Error, Result};
 use crate::layout::Window;
 use crate::memory::{HandleKind, HeapBlock, Location, Registration, SymmetricHeap};
+use crate::report;
 use crate::report::Mailbox;
-use crate::{abi, report};
 
 /// One rank's end of an expert group.
 ///
@@ -36,7 +37,8 @@ use crate::{abi, report};
 /// A bad argument is refused before anything is sent, and the call can be repeated. What the
 /// ranks find out while they work is returned by the call itself on the host backend. On a GPU
 /// it is returned by the next call that waits, such as [`synchronize`](Self::synchronize).
-/// After [`Error::Timeout`] or [`Error::CallMismatch`] the buffer is spent and repeats that error.
+/// After [`Error::Timeout`], [`Error::CallMismatch`] or [`Error::Masked`] the buffer is spent, and
+/// repeats that error until the ranks [`regroup`](Self::regroup).
 ///
 /// # Teardown
 /// [`close`](Self::close) is collective. Dropping is local and waits only for this rank's stream.
@@ -49,6 +51,8 @@ pub struct Buffer {
     mailbox: Mailbox,
     regions: Vec<Option<Registration>>,
     window: HeapBlock,
+    /// Where this process sees each rank's window.
+    windows: Vec<u64>,
     heap: SymmetricHeap,
     ranks_on_device: usize,
     halves: Halves,
@@ -154,15 +158,8 @@ impl Buffer {
     /// Bytes of rows and scales that this rank has read from or written to other ranks so far,
     /// counted where they are moved. Waits like [`synchronize`](Self::synchronize).
     pub fn remote_bytes(&mut self) -> Result<u64> {
-        let mut bytes = 0_u64;
-        let offset = std::mem::offset_of!(abi::WindowHeader, control.remote_bytes) as u64;
-        // SAFETY: both are eight live bytes, and the copy ends before this returns.
-        unsafe { self.engine.copy_now(&raw mut bytes as u64, self.window.address() + offset, 8) }?;
+        let bytes = self.control()?.remote_bytes;
         self.poll().map(|()| bytes)
-    }
-
-    fn take_report(&mut self) -> Result<()> {
-        self.poll()
     }
 
     fn check_not_spent(&self) -> Result<()> {

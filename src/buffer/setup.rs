@@ -74,6 +74,9 @@ impl Buffer {
 
         let prepared = (|| {
             let bases = peer_bases(&heap)?;
+            let windows =
+                bases.iter().zip(&peers).map(|(base, (offset, ..))| base + *offset as u64);
+            let windows: Vec<_> = windows.collect();
             let mut buffer = Self {
                 engine: Engine::new(heap.location(), config, &budgets)?,
                 id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
@@ -82,16 +85,14 @@ impl Buffer {
                 mailbox: Mailbox::new(heap.location())?,
                 regions: (1..abi::MAX_REGIONS).map(|_| None).collect(),
                 window,
+                windows: windows.clone(),
                 heap,
                 ranks_on_device: budgets.len(),
                 halves: Halves::default(),
             };
             // SAFETY: the flags lead the window, which no peer touches before the verdict below.
             unsafe { buffer.engine.zero(buffer.window.address(), layout.flag_bytes) }?;
-            let windows =
-                bases.iter().zip(&peers).map(|(base, (offset, ..))| base + *offset as u64);
-            let directory = offset_of!(abi::WindowHeader, directory.windows);
-            buffer.publish(directory, &windows.collect::<Vec<_>>())?;
+            buffer.publish(offset_of!(abi::WindowHeader, directory.windows), &windows)?;
             buffer.publish_region(0, bases)?;
             Ok(buffer)
         })();

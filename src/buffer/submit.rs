@@ -24,6 +24,7 @@ const PENDING: usize = abi::LATENCY_PENDING as usize;
 #[must_use = "the call must be finished"]
 pub struct Pending<'a> {
     buffer: u64,
+    generation: u32,
     rest: Option<abi::Call>,
     /// Slices of this stream may be among the call's tensors.
     stream: Option<Arc<CudaStream>>,
@@ -35,6 +36,14 @@ pub struct Pending<'a> {
 pub(super) struct Halves {
     unfinished: [bool; PENDING],
     next: usize,
+    /// Changes when the ranks regroup, which abandons all unfinished calls.
+    generation: u32,
+}
+
+impl Halves {
+    pub(super) fn abandon(&mut self) {
+        *self = Self { generation: self.generation.wrapping_add(1), ..Self::default() };
+    }
 }
 
 impl Buffer {
@@ -44,6 +53,12 @@ impl Buffer {
             return Err(Error::invalid(
                 "the call was started on another buffer",
                 "finish each call on the buffer that started it",
+            ));
+        }
+        if pending.generation != self.halves.generation {
+            return Err(Error::invalid(
+                "the ranks have regrouped since the call was started",
+                "start it again",
             ));
         }
         self.check_not_spent()?;
@@ -60,6 +75,7 @@ impl Buffer {
         self.check_not_spent()?;
         Ok(Pending {
             buffer: self.id,
+            generation: self.halves.generation,
             rest,
             stream: self.engine.stream_owner(),
             tensors: PhantomData,

@@ -79,9 +79,9 @@ impl Queue {
 
     /// # Safety
     /// The range must be writable until the stream gets there.
-    pub(crate) unsafe fn zero(&self, address: u64, bytes: usize) -> Result<()> {
+    pub(crate) unsafe fn fill(&self, address: u64, byte: u8, bytes: usize) -> Result<()> {
         // SAFETY: the caller's contract.
-        unsafe { self.0.device.fill_async(self.stream(), address, 0, bytes) }
+        unsafe { self.0.device.fill_async(self.stream(), address, byte, bytes) }
     }
 
     /// # Safety

@@ -21,7 +21,7 @@ pub(super) fn combine(link: &Link<'_>) {
     let combine = Combine { link, job, bytes: job.term(abi::TERM_ROW_BYTES), presums };
     let stages = |peer: &abi::Peer| presums || peer.rows == 0;
     link.in_rounds(
-        link.peers.iter().any(stages),
+        link.present().any(|rank| stages(&link.peers[rank])),
         |chunks| {
             if stages(&link.peers[job.me()]) {
                 link.each_peer_chunk(chunks, |home, chunk| combine.stage(home, chunk));
@@ -87,7 +87,10 @@ impl<'a> Combine<'a> {
             terms.extend(biases.map(|&bias| self.term(row_at(bias, token, self.bytes), 1.0)));
             slots.clear();
             slots.extend(
-                job.slots(token).iter().enumerate().filter(|(_, slot)| self.is_term(slot.flags)),
+                job.slots(token)
+                    .iter()
+                    .enumerate()
+                    .filter(|(_, slot)| job.is_live(slot) && self.is_term(slot.flags)),
             );
             if job.in_rank_order != 0 {
                 slots.sort_by_key(|(_, slot)| slot.rank);

@@ -101,7 +101,7 @@ pub(super) fn dispatch(link: &Link<'_>) {
 
     dispatch.zero_padding();
     link.in_rounds(
-        link.peers.iter().any(|peer| dispatch.receives(peer)),
+        link.present().any(|rank| dispatch.receives(&link.peers[rank])),
         |chunks| link.each_token(chunks, |tokens| dispatch.send(tokens)),
         |chunks| {
             if dispatch.receives(&link.peers[job.me()]) {
@@ -151,7 +151,9 @@ impl Dispatch<'_> {
     fn send_row(&self, writer: &Writer, plane: &Plane, token: usize, input: Row) -> usize {
         let (job, peers) = (self.job, &self.link.peers);
         let (mut remote, mut pulled) = (0, false);
-        for slot in job.slots(token).iter().filter(|slot| self.has_row(slot.flags)) {
+        for slot in
+            job.slots(token).iter().filter(|slot| job.is_live(slot) && self.has_row(slot.flags))
+        {
             let rank = usize::from(slot.rank);
             let output = (plane.pushed_to)(&peers[rank]);
             if self.is_direct(rank) {

@@ -22,6 +22,9 @@ use crate::tensor::{Storage, stored};
 pub(crate) unsafe fn run(call: &abi::Call) {
     // SAFETY: the caller's contract.
     let job = unsafe { Job::new(call) };
+    if call.masks_missing != 0 && call.halves & abi::HALF_SEND != 0 {
+        Link::new(job).mask_absentees();
+    }
     match call.greeting.term(abi::TERM_OPERATION) {
         // There are no launches to save and no SMs to free, so the send half does everything.
         _ if call.halves == abi::HALF_RECEIVE => {}
@@ -113,6 +116,11 @@ impl<'a> Job<'a> {
     fn slots(self, token: usize) -> &'a [abi::Slot] {
         let topk = self.plan.topk as usize;
         self.read(self.plan.slots, token * topk..(token + 1) * topk)
+    }
+
+    /// Whether a slot names an expert of a rank that is not masked.
+    fn is_live(self, slot: &abi::Slot) -> bool {
+        slot.flags != 0 && !signal::is_masked(self, slot.rank.into())
     }
 
     /// The entries that `source`'s tokens of one chunk made here.

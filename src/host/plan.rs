@@ -14,8 +14,9 @@ pub(super) fn route(job: Job<'_>) {
     }
     let counts = count(&link);
     let mine = job.me() * counts.len()..(job.me() + 1) * counts.len();
-    for peer in &link.peers {
-        job.write(peer.window + job.layout.counts, mine.clone()).copy_from_slice(&counts);
+    for rank in link.present() {
+        job.write(link.peers[rank].window + job.layout.counts, mine.clone())
+            .copy_from_slice(&counts);
     }
     let bases = match link.open(abi::Greeting { room_rows: job.plan.budget, ..job.greeting }) {
         Verdict::Proceed => lay_out(&mut link),
@@ -101,7 +102,10 @@ fn lay_out(link: &mut Link<'_>) -> Option<Vec<u32>> {
     let (job, me, ranks) = (link.job, link.job.me(), link.peers.len());
     let (plan, experts) = (job.plan, job.plan.experts as usize);
     let bins = bins(experts, ranks);
-    let all = job.read::<u32>(job.window + job.layout.counts, 0..ranks * bins);
+    let mut all = vec![0_u32; ranks * bins];
+    for own in link.present().map(|rank| rank * bins..(rank + 1) * bins) {
+        all[own.clone()].copy_from_slice(job.read(job.window + job.layout.counts, own));
+    }
     let sum_below = |rank: usize, bin: usize| (0..rank).map(|from| all[from * bins + bin]).sum();
     let slots_below =
         |from: usize, to: usize| all[from * bins + experts..][..to].iter().sum::<u32>();
@@ -139,11 +143,19 @@ fn lay_out(link: &mut Link<'_>) -> Option<Vec<u32>> {
     }
 
     let (rows, overflow) = (link.greetings[me].needed_rows, link.overflow());
-    let id = (link.epoch as u32).max(1);
+    let (id, (generation, mask)) = ((link.epoch as u32).max(1), link.roster());
     job.set(
         plan.header,
         0,
-        abi::PlanHeader { rows, overflow, dropped: 0, tokens: job.greeting.tokens, id },
+        abi::PlanHeader {
+            rows,
+            overflow,
+            dropped: 0,
+            tokens: job.greeting.tokens,
+            id,
+            generation,
+            mask,
+        },
     );
     if overflow > 0 {
         counts.fill(0);

@@ -14,11 +14,15 @@ use crate::abi::{self, WindowHeader};
 /// Waits shorter than this yield the core rather than sleep.
 const EAGER_WAIT: Duration = Duration::from_millis(2);
 const NAP: Duration = Duration::from_micros(100);
+const EXPELLED: u64 = 1 << abi::EXPELLED_SHIFT;
 
 const GREETINGS: usize = offset_of!(WindowHeader, signals.greetings);
 const GREETED: usize = offset_of!(WindowHeader, signals.greeted);
 const FINISHED: usize = offset_of!(WindowHeader, signals.finished);
 const SUSPECT: usize = offset_of!(WindowHeader, signals.suspect);
+const ATTENDANCE: usize = offset_of!(WindowHeader, signals.attendance);
+const GENERATION: usize = offset_of!(WindowHeader, control.generation);
+const MASKED: usize = offset_of!(WindowHeader, control.masked);
 const COMPLETED_CALLS: usize = offset_of!(WindowHeader, control.completed_calls);
 const REMOTE_BYTES: usize = offset_of!(WindowHeader, control.remote_bytes);
 const WINDOWS: usize = offset_of!(WindowHeader, directory.windows);
@@ -43,10 +47,48 @@ pub(super) enum Verdict {
 impl<'a> Link<'a> {
     pub(super) fn new(job: Job<'a>) -> Self {
         let windows = job.read::<u64>(job.window + WINDOWS as u64, 0..job.ranks as usize);
-        let peers = windows.iter().map(|&window| abi::Peer { window, ..Default::default() });
+        let peers = windows.iter().enumerate().map(|(rank, &window)| abi::Peer {
+            window: if is_masked(job, rank) { 0 } else { window },
+            ..Default::default()
+        });
         let mut link = Self { job, epoch: 0, peers: peers.collect(), greetings: Vec::new() };
         link.epoch = link.word(job.me(), COMPLETED_CALLS, 0).load(Relaxed) + 1;
         link
+    }
+
+    /// The ranks that are not masked.
+    pub(super) fn present(&self) -> impl DoubleEndedIterator<Item = usize> {
+        (0..self.peers.len()).filter(|&rank| self.peers[rank].window != 0)
+    }
+
+    /// What a plan's header records of the ranks: the generation, and the mask's digest.
+    pub(super) fn roster(&self) -> (u32, u32) {
+        let masked = (0..self.job.ranks).filter(|&rank| self.peers[rank as usize].window == 0);
+        let digests = masked.map(|rank| {
+            let spread = (rank + 1).wrapping_mul(abi::DIGEST_FACTOR);
+            (spread ^ spread >> 15).wrapping_mul(abi::DIGEST_FACTOR)
+        });
+        (self.job.get(self.job.window + GENERATION as u64, 0), digests.fold(0, u32::wrapping_add))
+    }
+
+    /// Masks the ranks that do not begin this call in time. One word of each settles the race with
+    /// its start, for all ranks.
+    pub(super) fn mask_absentees(self) {
+        self.word(self.job.me(), ATTENDANCE, 0).fetch_max(self.epoch, Relaxed);
+        let deadline = Instant::now() + Duration::from_nanos(self.job.timeout_ns);
+        let gives_up = || self.suspect().is_some() || self.is_spent();
+        for rank in self.present() {
+            let attendance = self.word(rank, ATTENDANCE, 0);
+            wait_until(deadline, || attendance.load(Relaxed) >= self.epoch || gives_up());
+            if gives_up() {
+                return;
+            }
+            let expel = |seen| (seen < self.epoch).then_some(seen | EXPELLED);
+            let (Ok(seen) | Err(seen)) = attendance.fetch_update(Relaxed, Relaxed, expel);
+            if seen & !EXPELLED < self.epoch {
+                self.job.set(self.job.window + MASKED as u64, rank, 1_u32);
+            }
+        }
     }
 
     /// Runs `work` between the opening and the close of a call on a routed plan, and says
@@ -59,6 +101,11 @@ impl<'a> Link<'a> {
         let mut greeting = self.job.greeting;
         greeting.set_term(abi::TERM_PLAN, header.id);
         greeting.needed_rows = header.rows;
+        // A sum can do without a masked rank's terms, but nothing could fill that rank's rows.
+        let ((generation, mask), operation) = (self.roster(), greeting.term(abi::TERM_OPERATION));
+        let outdated =
+            header.generation != generation || header.mask != mask && operation != abi::OP_COMBINE;
+        greeting.unrouted = (header.id == 0 || header.tokens != greeting.tokens || outdated).into();
         match self.open(greeting) {
             Verdict::Proceed => {
                 work(&self);
@@ -72,23 +119,39 @@ impl<'a> Link<'a> {
         }
     }
 
+    fn is_expelled(&self) -> bool {
+        self.word(self.job.me(), ATTENDANCE, 0).load(Relaxed) & EXPELLED != 0
+    }
+
     pub(super) fn is_spent(&self) -> bool {
+        if self.is_expelled() {
+            self.report(abi::FAULT_MASKED, self.job.me(), [0; 4]);
+        }
         self.job.get::<abi::Report>(self.job.reports, abi::CLASS_FATAL as usize).fault != 0
     }
 
-    pub(super) fn open(&mut self, greeting: abi::Greeting) -> Verdict {
+    pub(super) fn open(&mut self, mut greeting: abi::Greeting) -> Verdict {
         let job = self.job;
-        for peer in &self.peers {
-            job.set(peer.window + GREETINGS as u64, job.me(), greeting);
+        greeting.set_term(abi::TERM_MASK, self.roster().1);
+        for rank in self.present() {
+            job.set(self.peers[rank].window + GREETINGS as u64, job.me(), greeting);
         }
         if !self.meet(GREETED, self.epoch) {
             return Verdict::Skip;
         }
-        self.greetings = job.read(job.window + GREETINGS as u64, 0..self.peers.len()).to_vec();
-        if let Some((rank, term)) = self.first_disagreement() {
-            let [expected, found] = [0, rank].map(|rank| self.greetings[rank].terms[term].into());
-            self.report(abi::FAULT_MISMATCH, rank, [term as i64, expected, found, 0]);
+        let mut greetings = vec![abi::Greeting::default(); self.peers.len()];
+        self.present()
+            .for_each(|rank| greetings[rank] = job.get(job.window + GREETINGS as u64, rank));
+        self.greetings = greetings;
+        if let Some((first, rank, term)) = self.first_disagreement() {
+            let [expected, found] =
+                [first, rank].map(|rank| self.greetings[rank].terms[term].into());
+            self.report(abi::FAULT_MISMATCH, rank, [term as i64, expected, found, first as i64]);
             return Verdict::Spent;
+        }
+        if let Some(rank) = self.greetings.iter().position(|theirs| theirs.unrouted != 0) {
+            self.report(abi::FAULT_UNROUTED, rank, [0; 4]);
+            return Verdict::Skip;
         }
         for (rank, (peer, theirs)) in self.peers.iter_mut().zip(&self.greetings).enumerate() {
             peer.rows = resolve(job, rank, theirs.rows_place);
@@ -99,17 +162,20 @@ impl<'a> Link<'a> {
         if self.overflow() == 0 { Verdict::Proceed } else { Verdict::Skip }
     }
 
-    fn first_disagreement(&self) -> Option<(usize, usize)> {
-        self.greetings.iter().enumerate().find_map(|(rank, theirs)| {
-            let mut terms = theirs.terms.iter().zip(self.greetings[0].terms);
-            Some((rank, terms.position(|(&theirs, ours)| theirs != ours)?))
+    /// The first rank, the first that differs from it, and the term.
+    fn first_disagreement(&self) -> Option<(usize, usize, usize)> {
+        let first = self.present().next()?;
+        self.present().find_map(|rank| {
+            let mut terms = self.greetings[rank].terms.iter().zip(self.greetings[first].terms);
+            Some((first, rank, terms.position(|(&theirs, ours)| theirs != ours)?))
         })
     }
 
     /// The most rows that any rank lacks, which is reported unless it is 0.
     pub(super) fn overflow(&self) -> u32 {
         let lack = |theirs: &abi::Greeting| theirs.needed_rows.saturating_sub(theirs.room_rows);
-        let worst = self.greetings.iter().enumerate().rev().max_by_key(|(_, theirs)| lack(theirs));
+        let worst = self.present().rev().map(|rank| (rank, &self.greetings[rank]));
+        let worst = worst.max_by_key(|(_, theirs)| lack(theirs));
         let Some((rank, theirs)) = worst.filter(|(_, theirs)| lack(theirs) > 0) else { return 0 };
         let details = [theirs.needed_rows.into(), theirs.room_rows.into(), 0, 0];
         self.report(abi::FAULT_BUDGET, rank, details);
@@ -182,8 +248,12 @@ impl<'a> Link<'a> {
             self.word(me, COMPLETED_CALLS, 0).store(self.epoch, Relaxed);
             return true;
         }
+        // The others carry on without a rank that they have masked, so it must not alarm them.
+        if self.is_spent() {
+            return false;
+        }
         let suspect = self.suspect().unwrap_or(me);
-        for rank in 0..self.peers.len() {
+        for rank in self.present() {
             self.word(rank, SUSPECT, 0).store(suspect as u64 + 1, Relaxed);
             self.word(rank, FINISHED, me).store(self.epoch, Release);
         }
@@ -192,7 +262,7 @@ impl<'a> Link<'a> {
         let answers = |&rank: &usize| {
             wait_until(deadline, || self.word(me, FINISHED, rank).load(Acquire) >= self.epoch)
         };
-        let silent: Vec<_> = (0..self.peers.len()).filter(|rank| !answers(rank)).collect();
+        let silent: Vec<_> = self.present().filter(|rank| !answers(rank)).collect();
         let mut missing = [0; 4];
         for rank in if silent.is_empty() { vec![suspect] } else { silent } {
             missing[rank / 64] |= 1 << (rank % 64);
@@ -204,11 +274,11 @@ impl<'a> Link<'a> {
     /// Sets this rank's flag at every rank, and waits for all of theirs.
     fn meet(&self, flags: usize, value: u64) -> bool {
         let me = self.job.me();
-        for rank in 0..self.peers.len() {
+        for rank in self.present() {
             self.word(rank, flags, me).store(value, Release);
         }
         let deadline = Instant::now() + Duration::from_nanos(self.job.timeout_ns);
-        (0..self.peers.len()).all(|rank| {
+        self.present().all(|rank| {
             let arrived = || self.word(me, flags, rank).load(Acquire) >= value;
             if !wait_until(deadline, || arrived() || self.suspect().is_some()) {
                 self.word(me, SUSPECT, 0).store(rank as u64 + 1, Relaxed);
@@ -224,7 +294,7 @@ impl<'a> Link<'a> {
     /// Keeps the first report of its class.
     pub(super) fn report(&self, fault: abi::Fault, rank: usize, details: [i64; 4]) {
         let class = match fault {
-            abi::FAULT_TIMEOUT | abi::FAULT_MISMATCH => abi::CLASS_FATAL,
+            ..=abi::FAULT_MASKED => abi::CLASS_FATAL,
             abi::FAULT_BAD_EXPERT => abi::CLASS_SLOT,
             _ => abi::CLASS_CALL,
         } as usize;
@@ -241,6 +311,10 @@ impl<'a> Link<'a> {
         // SAFETY: these are aligned words of a mapped window, which all ranks use atomically.
         unsafe { AtomicU64::from_ptr((address as *mut u64).add(index)) }
     }
+}
+
+pub(super) fn is_masked(job: Job<'_>, rank: usize) -> bool {
+    job.get::<u32>(job.window + MASKED as u64, rank) != 0
 }
 
 fn resolve(job: Job<'_>, rank: usize, place: u64) -> u64 {

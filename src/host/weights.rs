@@ -27,9 +27,7 @@ pub(super) fn collect(job: Job<'_>) {
     let slots = 0..job.greeting.tokens as usize * job.plan.topk as usize;
     let values = job.write::<f32>(job.weights, slots.clone());
     for (value, slot) in values.iter_mut().zip(job.read::<abi::Slot>(job.plan.slots, slots)) {
-        *value = match slot.flags {
-            0 => 0.0,
-            _ => job.get(job.window + job.layout.outbox, slot.entry as usize),
-        };
+        let arrived = || job.get(job.window + job.layout.outbox, slot.entry as usize);
+        *value = if job.is_live(slot) { arrived() } else { 0.0 };
     }
 }

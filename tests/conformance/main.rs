@@ -124,6 +124,7 @@ suite! {
             a_late_rank,
             an_absent_rank,
         ],
+        masks: [a_masked_rank_is_left_out, survivors_regroup_after_a_timeout],
         random: [random_steps],
     },
 }
@@ -164,6 +165,7 @@ suite! {
         plans: [the_worst_case_is_enough, hundreds_of_live_plans, a_plan_routed_again],
         order: [calls_back_to_back_with_slow_ranks, sm_budgets_that_differ],
         faults: [ids_out_of_range, bad_arguments, a_late_rank],
+        masks: [a_masked_rank_is_left_out, survivors_regroup_after_a_timeout, a_missing_rank_is_masked],
         random: [random_steps],
     },
 }

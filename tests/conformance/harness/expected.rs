@@ -76,7 +76,7 @@ impl Tables {
         let grad_outputs = floats(seed.named("gradients"), &tokens);
         let values_per_row = if step.layout == Layout::Compact { step.topk } else { 1 };
         let row_values = seed.named("values").tables(DType::F32, &rows, values_per_row);
-        let ids = routes.ids[rank].clone();
+        let ids = step.routes(tokens.len()).ids.swap_remove(rank);
         Self {
             ids: match step.wide_ids {
                 true => Table::from_values(ids, step.topk),

@@ -53,7 +53,7 @@ pub struct Prepared {
 impl Prepared {
     pub fn new(station: &mut Station, step: &Step) -> Self {
         let (rank, ranks, mark) = (station.rank.index(), station.rank.count(), station.mark());
-        let placement = Placement::new(step.routes(ranks), step.layout);
+        let placement = Placement::new(step.surviving_routes(ranks), step.layout);
         let tables = Tables::new(step, &placement, rank);
         let (spec, tokens) = (placement.spec(rank), placement.routes.tokens());
         let rows = match step.room {
@@ -131,6 +131,21 @@ impl Prepared {
         mem::swap(&mut fresh.plan, &mut self.plan);
         *self = fresh;
         station.rewind(end);
+    }
+
+    /// Expects combine to leave out the terms of `rank`.
+    pub fn lose_terms_of(&mut self, station: &Station, rank: usize) {
+        let Placement { routes, layout, inboxes, targets } = &*self.placement;
+        let mut targets = targets.clone();
+        targets.iter_mut().flatten().for_each(|to| *to = to.filter(|to| to.rank != rank));
+        let thinned = Placement {
+            routes: routes.clone(),
+            layout: *layout,
+            inboxes: inboxes.clone(),
+            targets,
+        };
+        self.tables.combined =
+            Tables::new(&self.step, &Arc::new(thinned), station.rank.index()).combined;
     }
 
     /// The calls of a forward and a backward pass.

@@ -9,7 +9,7 @@ use super::prepared::Prepared;
 use super::station::{Home, Station};
 use super::values::Values;
 use crate::oracle::noise::Seed;
-use crate::oracle::placement::{Layout, Routes};
+use crate::oracle::placement::{Layout, Placement, Routes};
 
 pub const EXPERT_MAJOR: Layout = Layout::ExpertMajor { alignment: 1, capacity: None };
 pub const LAYOUTS: [Layout; 2] =
@@ -85,6 +85,8 @@ pub struct Step {
     pub row_homes: Vec<Home>,
     /// By default, received scales lie where their rows do.
     pub scale_homes: Option<Vec<Home>>,
+    /// A rank that the others have masked.
+    pub masked: Option<usize>,
     pub seed: u64,
 }
 
@@ -110,6 +112,7 @@ impl Default for Step {
             token_homes: vec![Home::Ordinary],
             row_homes: vec![Home::Shared],
             scale_homes: None,
+            masked: None,
             seed: 1,
         }
     }
@@ -136,6 +139,21 @@ impl Step {
         for layout in LAYOUTS {
             Self { layout, ..self.clone() }.run_in_both_memories(station);
         }
+    }
+
+    /// What [`routes`](Self::routes) come to without the masked rank.
+    pub fn surviving_routes(&self, ranks: usize) -> Routes {
+        let mut routes = self.routes(ranks);
+        if let Some(masked) = self.masked {
+            let everyone = Placement::new(routes.clone(), self.layout);
+            let slots = routes.ids.iter_mut().flatten().zip(everyone.targets.iter().flatten());
+            slots
+                .filter(|(_, to)| to.is_some_and(|to| to.rank == masked))
+                .for_each(|(id, _)| *id = -1);
+            routes.ids[masked].clear();
+            routes.weights[masked].clear();
+        }
+        routes
     }
 
     pub fn routes(&self, ranks: usize) -> Routes {

@@ -2,6 +2,7 @@
 
 pub mod decode;
 pub mod faults;
+pub mod masks;
 pub mod memory;
 pub mod order;
 pub mod payloads;

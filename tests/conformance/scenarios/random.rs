@@ -63,6 +63,7 @@ prop_compose! {
             hidden: vectors * if matches!(payload, Payload::Floats) { 8 } else { 16 },
             layout: alignment.map_or(Layout::Compact, expert_major),
             room: Room::Spare(spare),
+            masked: None,
             in_rank_order: alignment.is_none() && seed % 2 == 0,
             tokens, experts, topk, pattern, wide_ids, routed_with_weights, dtype, values, payload,
             weighting, unsummed, biases, token_homes, row_homes, scale_homes, seed,
