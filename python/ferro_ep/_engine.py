@@ -122,14 +122,19 @@ def check_tensor(
         problem = f"is on {tensor.device}; move it to {device}"
     elif dtypes and tensor.dtype not in dtypes:
         problem = f"has type {tensor.dtype}; use {' or '.join(map(str, dtypes))}"
-    elif tensor.dim() != len(shape) or any(
-        wanted not in (None, size) for wanted, size in zip(shape, tensor.shape, strict=True)
-    ):
+    elif not _fits(tensor.shape, shape):
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         problem = f"has shape {list(tensor.shape)}; use [{wanted}]"
     else:
         return tensor
     raise InvalidArgumentError(f"{name} {problem}")
+
+
+def _fits(found: torch.Size, shape: tuple[int | None, ...]) -> bool:
+    for size, wanted in zip(found, shape, strict=False):
+        if wanted is not None and size != wanted:
+            return False
+    return len(found) == len(shape)
 
 
 def matrix_shape(name: str, tensor: Tensor) -> torch.Size:

@@ -29,9 +29,13 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+def round_up(count: int, multiple: int) -> int:
+    return count + -count % multiple
+
+
 def heap_size(wanted: int) -> int:
     """The size of a heap that the caching allocator takes as one segment."""
-    return wanted and max(_LEAST_SEGMENT, -(-wanted // _GRANULE) * _GRANULE)
+    return wanted and max(_LEAST_SEGMENT, round_up(wanted, _GRANULE))
 
 
 def is_inside_pool() -> bool:

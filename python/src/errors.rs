@@ -1,5 +1,6 @@
 //! The engine's errors as the exceptions of `ferro_ep.errors`.
 
+use cudarc::driver::DriverError;
 use ferro_ep::Error;
 use pyo3::prelude::*;
 
@@ -7,12 +8,25 @@ fn exception<'py>(py: Python<'py>, class: &str, message: String) -> PyResult<Bou
     py.import("ferro_ep.errors")?.getattr(class)?.call1((message,))
 }
 
+fn raised(exception: PyResult<Bound<'_, PyAny>>) -> PyErr {
+    exception.map_or_else(|error| error, PyErr::from_value)
+}
+
 pub(crate) fn invalid(py: Python<'_>, message: String) -> PyErr {
-    exception(py, "InvalidArgumentError", message).map_or_else(|error| error, PyErr::from_value)
+    raised(exception(py, "InvalidArgumentError", message))
+}
+
+pub(crate) fn driver_failed(py: Python<'_>, action: &str, error: DriverError) -> PyErr {
+    let message = format!(
+        "{action} failed with CUDA error {}; look for an earlier fault on this GPU, \
+         and check that the package was built for it",
+        error.0 as u32
+    );
+    raised(exception(py, "ResourceError", message))
 }
 
 pub(crate) fn raise(py: Python<'_>, error: Error) -> PyErr {
-    translate(py, error).map_or_else(|error| error, PyErr::from_value)
+    raised(translate(py, error))
 }
 
 fn translate(py: Python<'_>, error: Error) -> PyResult<Bound<'_, PyAny>> {

@@ -8,9 +8,11 @@ use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use cudarc::driver::{DriverError, result, sys};
+use cudarc::driver::result;
 use ferro_ep::Tensor;
 use pyo3::prelude::*;
+
+use crate::context::in_context;
 
 thread_local! {
     static OFFERED: RefCell<Option<Arc<Tensor>>> = const { RefCell::new(None) };
@@ -74,21 +76,4 @@ extern "C" fn ferro_ep_free(address: *mut c_void, _bytes: usize, device: c_int, 
 
 fn lent() -> MutexGuard<'static, BTreeMap<u64, Arc<Tensor>>> {
     LENT.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Runs `call` in a GPU's primary context, and leaves the thread's own as it was.
-fn in_context<T>(
-    ordinal: c_int,
-    call: impl FnOnce() -> Result<T, DriverError>,
-) -> Result<T, DriverError> {
-    let device = result::device::get(ordinal)?;
-    // SAFETY: the device is valid, and the retain and the push are each undone once.
-    unsafe {
-        let context = result::primary_ctx::retain(device)?;
-        let outcome = sys::cuCtxPushCurrent_v2(context).result().and_then(|()| {
-            let outcome = call();
-            sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut()).result().and(outcome)
-        });
-        result::primary_ctx::release(device).and(outcome)
-    }
 }

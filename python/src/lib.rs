@@ -3,10 +3,12 @@
 //! It reads tensors through their Python attributes, so it links no libtorch. The package
 //! allocates all outputs and keeps every tensor alive, in stream order, until its call has run.
 
+mod context;
 mod engine;
 mod errors;
 mod group;
 mod heap;
+mod layout;
 mod operations;
 mod plan;
 mod tensors;
@@ -17,6 +19,8 @@ mod _native {
     use crate::engine::Engine;
     #[pymodule_export]
     use crate::heap::Block;
+    #[pymodule_export]
+    use crate::layout::LayoutKernel;
     #[pymodule_export]
     use crate::operations::{Pending, combine, combine_backward, combine_weights, dispatch, route};
     #[pymodule_export]

@@ -24,9 +24,11 @@ def layout_of(buffer, ids):
     }
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
 @collective
-def test_the_layout_counts_tokens_and_slots(rank):
-    ids = Job().inputs(rank)[1]
+def test_the_layout_counts_tokens_and_slots(rank, dtype):
+    ids = Job((1000, 0, 129)).inputs(rank)[1].to(dtype)
+    ids[:1, :2], ids[2:3, :2] = 3, EXPERTS
     per_rank, per_node, per_expert, in_rank, event = new_buffer().get_dispatch_layout(
         ids, EXPERTS, deep_ep.Buffer.capture(), async_finish=True
     )

@@ -99,6 +99,18 @@ def test_combine_weights_and_rounds_once(rank):
 
 
 @collective
+def test_a_limit_past_the_latency_protocol_s_is_served_too(rank):
+    buffer, (x, ids, weights) = new_buffer(), exact_inputs(Job(), rank)
+    rows, _, handle, _, hook = buffer.low_latency_dispatch(
+        x, ids, 5000, EXPERTS, use_fp8=False, return_recv_hook=True
+    )
+    hook()
+    found = buffer.low_latency_combine(rows, ids, weights, handle)[0]
+    assert_same(found, weighted_copies(x, ids, weights))
+    buffer.destroy()
+
+
+@collective
 def test_hooks_interleave_two_batches(rank):
     buffer, batches = new_buffer(), [exact_inputs(Job(seed=seed), rank) for seed in (1, 2)]
     stats = torch.zeros(LOCAL, dtype=torch.int32, device=rank.device)

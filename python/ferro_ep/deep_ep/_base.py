@@ -1,5 +1,7 @@
 """What both generations of the buffer have in common."""
 
+import contextlib
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import torch
@@ -7,6 +9,7 @@ from torch import Tensor
 
 from ferro_ep._engine import Settings
 from ferro_ep._group import AnyGroup, Group
+from ferro_ep._heap import round_up
 from ferro_ep.deep_ep._exchange import Exchange
 from ferro_ep.deep_ep._schedule import AnyEvent, Schedule
 from ferro_ep.errors import InvalidArgumentError, UnsupportedError
@@ -30,7 +33,8 @@ class BaseBuffer:
 
     def __init__(self, group: AnyGroup, heap_bytes: int, timeout: float) -> None:
         self._group, self._heap_bytes, self._timeout = Group(group), int(heap_bytes), timeout
-        self._exchanges: list[Exchange] = []
+        # Whether each serves the calls for decoding or the others.
+        self._exchanges: dict[Exchange, bool] = {}
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._destroyed = False
 
@@ -38,7 +42,7 @@ class BaseBuffer:
         """Waits for all ranks, then frees the memory."""
         self._destroyed = True
         while self._exchanges:
-            self._exchanges.pop().close()
+            self._exchanges.popitem()[0].close()
 
     def get_comm_stream(self) -> torch.cuda.Stream:
         """The stream of asynchronous calls on the current GPU."""
@@ -55,21 +59,28 @@ class BaseBuffer:
         stream = self._stream(device) if asynchronous and device.type == "cuda" else None
         return Schedule(stream, asynchronous, *previous)
 
-    def _exchange(self, x: Tensor, topk: int, tokens: int, latency: bool) -> Exchange:
-        if self._destroyed:
-            raise InvalidArgumentError("the buffer is destroyed; create a new one")
+    def _exchange(self, x: Tensor, topk: int, tokens: int, decodes: bool) -> Exchange:
         # Plain bytes may hold two channels each, which combine will see apart.
         device, hidden = x.device, x.shape[1] * (2 if x.dtype == torch.uint8 else 1)
-        for exchange in self._exchanges:
+        for exchange, for_decoding in self._exchanges.items():
             has = exchange.settings
             fits = hidden <= has.hidden and topk <= has.topk and tokens <= has.max_tokens
-            if fits and has.latency == latency and exchange.device == device:
+            if fits and for_decoding == decodes and exchange.device == device:
                 return exchange
-        hidden, topk = -(-hidden // 8) * 8, max(topk, _LEAST_TOPK)
-        heap_bytes = 0 if latency else self._heap_bytes
-        settings = Settings(tokens, hidden, topk, latency, heap_bytes, self._timeout)
-        self._exchanges.append(Exchange(self._group, device, settings))
-        return self._exchanges[-1]
+        hidden, topk = round_up(hidden, 8), max(topk, _LEAST_TOPK)
+        settings = Settings(tokens, hidden, topk, False, self._heap_bytes, self._timeout)
+        if decodes:
+            # All ranks refuse a shape that is too large for this protocol. The other serves it.
+            with contextlib.suppress(InvalidArgumentError):
+                return self._set_up(device, replace(settings, latency=True, heap_bytes=0), decodes)
+        return self._set_up(device, settings, decodes)
+
+    def _set_up(self, device: torch.device, settings: Settings, decodes: bool) -> Exchange:
+        if self._destroyed:
+            raise InvalidArgumentError("the buffer is destroyed; create a new one")
+        exchange = Exchange(self._group, device, settings)
+        self._exchanges[exchange] = decodes
+        return exchange
 
     def _local_experts(self, experts: int | None) -> int:
         if not isinstance(experts, int) or experts <= 0 or experts % self._group.size:

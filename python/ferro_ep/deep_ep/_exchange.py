@@ -9,6 +9,7 @@ from torch import Tensor
 from ferro_ep import _native
 from ferro_ep._engine import ROW_ALIGNMENT, Engine, Settings, check_tensor, table
 from ferro_ep._group import Group
+from ferro_ep._heap import round_up
 from ferro_ep.errors import InvalidArgumentError, RowBudgetError
 
 if TYPE_CHECKING:
@@ -40,27 +41,28 @@ class Route:
         return table(self.plan, name)
 
     def topk_idx(self) -> Tensor:
-        return self._by_row("topk_idx", torch.int32, torch.int64, -1)
+        return self._by_row("topk_idx", self.plan.memory, torch.int64, -1)
 
     def weights(self) -> Tensor:
-        return self._by_row("weights", torch.float32, torch.float32, 0)
+        return self._by_row("weights", self.plan.memory.view(torch.float32), torch.float32, 0)
 
-    def _by_row(self, name: str, stored: torch.dtype, wanted: torch.dtype, fill: int) -> Tensor:
+    def _by_row(self, name: str, memory: Tensor, dtype: torch.dtype, fill: int) -> Tensor:
         """A copy, which the caller may change and which does not keep the plan alive."""
         spec = self.plan.spec
         start, held = spec.part(name)
-        shape, start = () if spec.expert_major else (spec.topk,), start // 4
         rows = min(held, self.rows)
-        words = self.plan.memory[start : start + rows * (shape[0] if shape else 1)]
-        values = words.view(stored).view(rows, *shape).to(wanted, copy=True)
+        shape, strides = (
+            ((rows,), (1,)) if spec.expert_major else ((rows, spec.topk), (spec.topk, 1))
+        )
+        values = memory.as_strided(shape, strides, start // 4).to(dtype, copy=True)
         if rows == self.rows:
             return values
-        return torch.cat([values, values.new_full((self.rows - rows, *shape), fill)])
+        return torch.cat([values, values.new_full((self.rows - rows, *shape[1:]), fill)])
 
     def use(self) -> None:
         """Tells the allocator of the current stream: the caller cannot, as the plan is private."""
         if self.exchange.is_cuda:
-            self.plan.memory.record_stream(torch.cuda.current_stream(self.exchange.device))
+            self.plan.memory.record_stream(self.exchange.stream())
 
 
 class Exchange(Engine):
@@ -69,7 +71,10 @@ class Exchange(Engine):
         self._specs: dict[tuple[Shape, int, int | None], _native.Spec] = {}
         # By layout, rows that will probably do for the next call.
         self._guesses = {False: 0, True: 0}
-        self._reader = torch.cuda.Stream(device) if self.is_cuda else None
+        # Where the start of a plan lands, with its counts, and the event after which it is there.
+        self._heads: dict[int, Tensor] = {}
+        self._routed = torch.cuda.Event() if self.is_cuda else None
+        self._streams: dict[int, torch.cuda.Stream] = {}
 
     def plan(self, shape: Shape, tokens: int, rows: int | None) -> _native.Plan:
         spec = self._specs.get((shape, tokens, rows))
@@ -128,7 +133,7 @@ class Exchange(Engine):
     def as_rows(self, weights: Tensor) -> Tensor:
         """float32 weights, padded so that they can travel as a payload."""
         rows, topk = weights.shape
-        padded = self.heap.empty(rows, topk + -topk % (ROW_ALIGNMENT // 4), torch.float32)
+        padded = self.heap.empty(rows, round_up(topk, ROW_ALIGNMENT // 4), torch.float32)
         padded[:, :topk] = weights
         return padded
 
@@ -156,9 +161,9 @@ class Exchange(Engine):
             out, out_scales = self._outputs(room, x, scales, column_major=False)
             try:
                 self.bad_ids.hold(_native.route, self.native, plan, topk_idx, weights)
-                routed = torch.cuda.current_stream().record_event() if self.is_cuda else None
+                head = self._fetch_head(plan)
                 _native.dispatch(self.native, plan, None, None, x, out, scales, out_scales)
-                rows, overflow, counts = self._read_counts(plan, routed)
+                rows, overflow, counts = self._read_counts(plan.spec, head)
                 self.bad_ids.hold(self.native.synchronize if overflow else self.native.poll)
                 break
             except RowBudgetError:
@@ -172,18 +177,36 @@ class Exchange(Engine):
                 tensor.resize_(rows, tensor.shape[1])
         return Route(self, plan, rows, counts), out, out_scales
 
-    def _read_counts(
-        self, plan: _native.Plan, routed: torch.cuda.Event | None
-    ) -> tuple[int, int, list[int]]:
-        rows, overflow = (plan.spec.part(name)[0] // 4 for name in ("row_count", "overflow"))
+    def _fetch_head(self, plan: _native.Plan) -> Tensor:
         start, experts = plan.spec.part("counts")
-        head = plan.memory[: start // 4 + experts]
-        if routed is not None:
-            routed.synchronize()
-            with torch.cuda.stream(self._reader):
-                head = head.cpu()
+        words = start // 4 + experts
+        if self._routed is None:
+            return plan.memory[:words]
+        if words not in self._heads:
+            # It must stay writable after a first call in inference mode.
+            with torch.inference_mode(False):
+                self._heads[words] = torch.empty(
+                    words, dtype=torch.int32, device="cpu"
+                ).pin_memory()
+        head = self._heads[words].copy_(plan.memory[:words], non_blocking=True)
+        self._routed.record(self.stream())
+        return head
+
+    def _read_counts(self, spec: _native.Spec, head: Tensor) -> tuple[int, int, list[int]]:
+        if self._routed is not None:
+            self._routed.synchronize()
         words = head.tolist()
-        return words[rows], words[overflow], words[start // 4 :]
+        rows, overflow, counts = (
+            spec.part(it)[0] // 4 for it in ("row_count", "overflow", "counts")
+        )
+        return words[rows], words[overflow], words[counts:]
+
+    def stream(self) -> torch.cuda.Stream:
+        """The current stream. Asking PyTorch costs as much as launching a kernel."""
+        raw = torch._C._cuda_getCurrentRawStream(self.device.index)
+        if raw not in self._streams:
+            self._streams[raw] = torch.cuda.current_stream(self.device)
+        return self._streams[raw]
 
     def _outputs(
         self, rows: int, x: Tensor, scales: Tensor | None, column_major: bool
@@ -196,7 +219,7 @@ class Exchange(Engine):
         return out, self.heap.empty(rows, scales.shape[1], scales.dtype)
 
     def _column_major(self, rows: int, like: Tensor) -> Tensor:
-        pitch = rows + -rows % (ROW_ALIGNMENT // like.element_size())
+        pitch = round_up(rows, ROW_ALIGNMENT // like.element_size())
         return self.empty(like.shape[1], pitch, like.dtype).t()[:rows]
 
     def _check_scales(self, scales: Tensor | None, tokens: int) -> None:

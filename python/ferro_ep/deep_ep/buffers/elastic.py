@@ -9,7 +9,7 @@ from ferro_ep import _native
 from ferro_ep._buffer import LATENCY_TOKENS
 from ferro_ep._engine import check_tensor, matrix_shape
 from ferro_ep._group import AnyGroup, Group
-from ferro_ep._heap import heap_size
+from ferro_ep._heap import heap_size, round_up
 from ferro_ep.deep_ep._arrivals import Arrivals
 from ferro_ep.deep_ep._base import (
     MOST_TOKENS,
@@ -29,10 +29,6 @@ from ferro_ep.errors import InvalidArgumentError
 _DEFAULT_SMS = 16
 
 
-def _round_up(count: int, multiple: int) -> int:
-    return count + -count % multiple
-
-
 class EPHandle:
     """The routing of one dispatch. It owns its data, so any number can wait for backward.
 
@@ -45,7 +41,7 @@ class EPHandle:
         self.do_expand, self.num_experts = shape.expert_major, shape.experts
         self.expert_alignment, self.num_max_tokens_per_rank = alignment, capacity
         self.num_sms, self.topk_idx = sms, topk_idx
-        self.num_recv_tokens_per_expert_list = [_round_up(n, alignment) for n in route.counts or ()]
+        self.num_recv_tokens_per_expert_list = [round_up(n, alignment) for n in route.counts or ()]
         self._route = route
         self._routed: EventHandle | None = None
 
@@ -100,7 +96,7 @@ def _worst_rows(shape: Shape, ranks: int, capacity: int) -> int:
     if not shape.expert_major:
         return ranks * capacity
     local, alignment = shape.experts // ranks, shape.alignment
-    return _round_up(ranks * capacity * min(shape.topk, local) + (alignment - 1) * local, alignment)
+    return round_up(ranks * capacity * min(shape.topk, local) + (alignment - 1) * local, alignment)
 
 
 class ElasticBuffer(BaseBuffer):
@@ -241,7 +237,7 @@ class ElasticBuffer(BaseBuffer):
             waits = do_cpu_sync is None or do_cpu_sync
             rows = None if waits else _worst_rows(shape, self.num_ranks, capacity)
             decodes = expand and not waits and capacity <= LATENCY_TOKENS
-            limit = LATENCY_TOKENS if decodes else _round_up(max(capacity, 1), MOST_TOKENS)
+            limit = LATENCY_TOKENS if decodes else round_up(max(capacity, 1), MOST_TOKENS)
             exchange = self._exchange(data, shape.topk, limit, decodes)
         exchange.native.set_sms(sms)
 

@@ -10,15 +10,17 @@ from torch import Tensor
 
 from ferro_ep._engine import check_tensor, matrix_shape
 from ferro_ep._group import AnyGroup, Communicator
-from ferro_ep._heap import heap_size
+from ferro_ep._heap import heap_size, round_up
 from ferro_ep.deep_ep._arrivals import Arrivals
 from ferro_ep.deep_ep._base import MOST_TOKENS, Bias, Payload, pack, refuse, unpack, unpack_bias
 from ferro_ep.deep_ep._exchange import Route, Shape
+from ferro_ep.deep_ep._layout import count_layout
 from ferro_ep.deep_ep._schedule import AnyEvent
 from ferro_ep.deep_ep.buffers.low_latency import LowLatencyBuffer
 from ferro_ep.deep_ep.utils.event import EventHandle, EventOverlap
 from ferro_ep.errors import InvalidArgumentError, UnsupportedError
 
+_ID_TYPES = (torch.int64, torch.int32)
 _MOST_TOPK = 32
 # The size hint gives a rank room for so many tokens from each of up to 8 ranks.
 _HINT_TOKENS = 8192
@@ -126,14 +128,10 @@ class Buffer(LowLatencyBuffer):
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, None, Tensor, Tensor, EventOverlap]:
         """Returns tokens by rank, `None`, slots by expert, `is_token_in_rank` and the event."""
-        check_tensor("topk_idx", topk_idx, None, (None, None), (torch.int64, torch.int32))
-        local = self._local_experts(num_experts)
+        check_tensor("topk_idx", topk_idx, None, (None, None), _ID_TYPES)
+        self._local_experts(num_experts)
         with self._schedule(topk_idx.device, async_finish, previous_event) as schedule:
-            in_rank = self._is_token_in_rank(topk_idx, local)
-            per_rank = in_rank.sum(0, dtype=torch.int32)
-            # Only the GPU counts integers, and it alone does so deterministically.
-            ids = topk_idx if topk_idx.is_cuda else topk_idx.double()
-            per_expert = torch.histc(ids, num_experts, 0, num_experts).int()
+            per_rank, per_expert, in_rank = count_layout(topk_idx, self.group_size, num_experts)
             event = schedule.finish((topk_idx,), (per_rank, per_expert, in_rank))
         self._layouts[id(topk_idx), id(in_rank)] = in_rank
         return per_rank, None, per_expert, in_rank, event
@@ -174,7 +172,7 @@ class Buffer(LowLatencyBuffer):
         in_rank, per_expert, ranks = is_token_in_rank, num_tokens_per_expert, self.group_size
         in_rank = check_tensor("is_token_in_rank", in_rank, device, (tokens, ranks), (torch.bool,))
         per_expert = check_tensor("num_tokens_per_expert", per_expert, device, (None,))
-        local = self._local_experts(len(per_expert))
+        local = self._local_experts(per_expert.shape[0])
         if expert_alignment < 1 or num_worst_tokens < 0:
             raise InvalidArgumentError(
                 f"expert_alignment is {expert_alignment} and num_worst_tokens {num_worst_tokens}; "
@@ -182,13 +180,13 @@ class Buffer(LowLatencyBuffer):
             )
         with self._schedule(device, async_finish, previous_event) as schedule:
             if topk_idx is not None:
-                self._check_layout(topk_idx, in_rank, local)
                 sent, experts = topk_idx, local * ranks
+                self._check_layout(topk_idx, in_rank, experts)
             elif topk_weights is None:
                 sent, experts = _ranks_as_experts(in_rank), ranks
             else:
                 raise InvalidArgumentError("there are weights but no ids; pass topk_idx too")
-            exchange = self._exchange(data, sent.shape[1], MOST_TOKENS, latency=False)
+            exchange = self._exchange(data, sent.shape[1], MOST_TOKENS, decodes=False)
             exchange.native.set_sms(sms)
             shape, rows = Shape(experts, sent.shape[1]), num_worst_tokens or None
             route, out, out_scales = exchange.dispatch(
@@ -202,7 +200,7 @@ class Buffer(LowLatencyBuffer):
             inputs = (data, scales, topk_idx, topk_weights, in_rank, per_expert)
             event = schedule.finish(inputs, (out, out_scales, ids, weights))
         exchange.bad_ids.release()
-        counts = [count + -count % expert_alignment for count in counts]
+        counts = [round_up(count, expert_alignment) for count in counts]
         return pack(out, out_scales), ids, weights, counts, Handle(route, in_rank), event
 
     def combine(
@@ -230,18 +228,14 @@ class Buffer(LowLatencyBuffer):
                 weights = sums[:, : topk_weights.shape[1]].contiguous()
             return out, weights, schedule.finish((x, topk_weights, *biases), (out, weights))
 
-    def _is_token_in_rank(self, topk_idx: Tensor, local_experts: int) -> Tensor:
-        ranks = torch.arange(self.group_size, device=topk_idx.device)
-        return ((topk_idx // local_experts)[:, None, :] == ranks[:, None]).any(2)
-
-    def _check_layout(self, topk_idx: Tensor, in_rank: Tensor, local_experts: int) -> None:
+    def _check_layout(self, topk_idx: Tensor, in_rank: Tensor, experts: int) -> None:
         """Rows follow the ids here and `is_token_in_rank` in DeepEP, so the two must agree."""
-        check_tensor("topk_idx", topk_idx, in_rank.device, (len(in_rank), None))
         if (id(topk_idx), id(in_rank)) in self._layouts:
             return
+        check_tensor("topk_idx", topk_idx, in_rank.device, (len(in_rank), None), _ID_TYPES)
         if in_rank.is_cuda and torch.cuda.is_current_stream_capturing():
             raise UnsupportedError("a graph cannot check this layout; use get_dispatch_layout's")
-        if not torch.equal(in_rank, self._is_token_in_rank(topk_idx, local_experts)):
+        if not torch.equal(in_rank, count_layout(topk_idx, self.group_size, experts)[2]):
             raise UnsupportedError(
                 "is_token_in_rank disagrees with topk_idx; set the ids of unsent slots to -1"
             )

@@ -88,7 +88,7 @@ class LowLatencyBuffer(BaseBuffer):
             raise InvalidArgumentError("UE8M0 holds only powers of two; pass round_scale=True")
         if stats is not None:
             check_tensor("the receive statistics", stats, x.device, (local,), (torch.int32,))
-        exchange = self._exchange(x, topk, limit, latency=True)
+        exchange = self._exchange(x, topk, limit, decodes=True)
 
         with self._schedule(x.device, async_finish, None) as schedule:
             plan = exchange.plan(Shape(num_experts, topk, True, 1, capacity), tokens, None)

@@ -1,0 +1,17 @@
+//! Compiles the drop-in's kernel, with the nvcc and the flags that the engine's build chose.
+
+use std::env;
+use std::error::Error;
+use std::path::Path;
+use std::process::Command;
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=csrc");
+    let mut nvcc = Command::new(env::var("DEP_FERRO_EP_KERNELS_NVCC")?);
+    nvcc.args(env::var("DEP_FERRO_EP_KERNELS_FLAGS")?.split(' '));
+    nvcc.arg("-o").arg(Path::new(&env::var("OUT_DIR")?).join("layout.fatbin"));
+    if !nvcc.arg("csrc/layout.cu").status()?.success() {
+        return Err("nvcc failed on python/csrc/layout.cu".into());
+    }
+    Ok(())
+}
