@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from ferro_ep import _native, _operations
-from ferro_ep._engine import Engine, Settings
+from ferro_ep._engine import Engine, Settings, resolve_device
 from ferro_ep._group import AnyGroup, Group
 from ferro_ep.errors import InvalidArgumentError
 
@@ -104,7 +104,7 @@ class Buffer:
         settings = Settings(
             max_tokens, hidden, topk, _LATENCY[mode], heap_bytes, timeout, sms, handle
         )
-        self._engine = Engine(Group(group), _indexed(device), settings)
+        self._engine = Engine(Group(group), resolve_device(device), settings)
         spec = _native.Spec(
             self._engine.native,
             experts=experts,
@@ -232,11 +232,3 @@ class Buffer:
 
 def _needs_grad(tensor: object) -> bool:
     return getattr(tensor, "requires_grad", False) and torch.is_grad_enabled()
-
-
-def _indexed(device: torch.device | str | None) -> torch.device:
-    """The device as its tensors report it."""
-    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise InvalidArgumentError("PyTorch sees no GPU; check the driver, or use device='cpu'")
-    return torch.empty(0, device=device).device

@@ -31,6 +31,7 @@ class Settings:
     timeout: float
     sms: int | None = None
     handle: str | None = None
+    mask_missing: bool = False
 
 
 def release_dropped() -> None:
@@ -106,6 +107,14 @@ class Engine:
         else:
             return
         raise InvalidArgumentError(f"x {problem}")
+
+
+def resolve_device(device: torch.device | str | None) -> torch.device:
+    """The device as its tensors report it."""
+    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise InvalidArgumentError("PyTorch sees no GPU; check the driver, or use device='cpu'")
+    return torch.empty(0, device=device).device
 
 
 def check_tensor(

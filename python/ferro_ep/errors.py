@@ -35,6 +35,10 @@ class RankTimeoutError(Error):
     missing: list[int]
 
 
+class MaskedError(Error):
+    """The other ranks have masked this one, and carry on without it."""
+
+
 class GroupError(Error):
     """Set-up or closing failed in the process group, or on another rank."""
 

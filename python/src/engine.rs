@@ -3,17 +3,17 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use ferro_ep::{Backend, Buffer, Config, DType, Memory, Mode, Result};
+use ferro_ep::{Backend, Buffer, Config, DType, Memory, Mode, Result, View};
 use pyo3::prelude::*;
 
 use crate::errors::{invalid, raise};
 use crate::group::Group;
 use crate::heap::Block;
-use crate::tensors::Reader;
+use crate::tensors::{Reader, Tensor};
 
 #[pyclass(frozen, module = "ferro_ep._native")]
 pub(crate) struct Engine {
-    /// Locked only without the GIL, so neither is ever awaited by the holder of the other.
+    /// Awaited only without the GIL.
     open: Mutex<Option<Open>>,
     pub(crate) reader: Reader,
     /// On a GPU, returns the calling thread's `CUstream`.
@@ -36,6 +36,7 @@ struct Settings {
     sms: Option<usize>,
     timeout: f64,
     handle: Option<String>,
+    mask_missing: bool,
 }
 
 impl Settings {
@@ -49,6 +50,7 @@ impl Settings {
             // The builder refuses zero, with the range.
             .timeout(Duration::try_from_secs_f64(self.timeout).unwrap_or_default())
             .handle(self.handle.as_deref().map(str::parse).transpose()?)
+            .mask_missing(self.mask_missing)
             .build()
     }
 }
@@ -97,6 +99,31 @@ impl Engine {
             buffer.set_sms(sms);
             Ok(())
         })
+    }
+
+    fn mask(&self, py: Python<'_>, rank: usize) -> PyResult<()> {
+        self.enqueue(py, |buffer| buffer.mask(rank))
+    }
+
+    fn masked_ranks(&self, py: Python<'_>) -> PyResult<Vec<usize>> {
+        self.enqueue(py, Buffer::masked_ranks)
+    }
+
+    fn copy_masks(&self, py: Python<'_>, out: Tensor<'_>) -> PyResult<()> {
+        let out = self.reader.output("the mask", &out)?;
+        self.enqueue(py, |buffer| {
+            let (masks, backend) = (buffer.masked(), buffer.backend());
+            // SAFETY: it is the same view, without its borrow of the buffer that owns the memory.
+            let masks = unsafe {
+                View::from_raw(masks.address(), masks.dtype(), masks.shape(), [1, 1], backend)
+            };
+            buffer.copy(masks, out)
+        })
+    }
+
+    /// The group's all-gather takes the GIL. That is safe, as nobody waits for the lock with it.
+    fn regroup(&self, py: Python<'_>, group: Group) -> PyResult<()> {
+        self.enqueue(py, |buffer| buffer.regroup(&group))
     }
 
     /// A block of the shared heap, if there is room.

@@ -36,6 +36,7 @@ fn translate(py: Python<'_>, error: Error) -> PyResult<Bound<'_, PyAny>> {
         Error::ExpertOutOfRange { .. } => "ExpertIdError",
         Error::RowBudget { .. } => "RowBudgetError",
         Error::Timeout { .. } | Error::Absent { .. } => "RankTimeoutError",
+        Error::Masked { .. } => "MaskedError",
         Error::Bootstrap { .. } | Error::Peer { .. } => "GroupError",
         _ => "ResourceError",
     };

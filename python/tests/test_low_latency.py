@@ -1,5 +1,8 @@
 """The drop-in for DeepEP V1's low-latency mode."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -22,6 +25,7 @@ from reference import (
 
 CAPACITY = RANKS * MAX_TOKENS
 LIMITS = (MAX_TOKENS, EXPERTS)
+NOBODY = RANKS
 
 
 def new_buffer(**options):
@@ -144,8 +148,44 @@ def test_options_that_would_change_a_result_raise(rank):
         buffer.low_latency_dispatch(x, ids, *LIMITS, use_ue8m0=True)
     with pytest.raises(ValueError, match="an event or a hook"):
         buffer.low_latency_dispatch(x, ids, *LIMITS, async_finish=True, return_recv_hook=True)
-    with pytest.raises(NotImplementedError, match="enable_shrink"):
-        new_buffer(enable_shrink=True)
+    with pytest.raises(ValueError, match="enable_shrink"):
+        buffer.low_latency_clean_mask_buffer()
+    buffer.destroy()
+
+
+def assert_round_trip(buffer, rank, masked):
+    job = Job((20, 9, 31))
+    x, ids, weights = exact_inputs(job, rank)
+    rows, counts, handle, _, _ = buffer.low_latency_dispatch(x, ids, *LIMITS, use_fp8=False)
+    out = buffer.low_latency_combine(rows, ids, weights, handle)[0]
+    status = torch.empty(RANKS, dtype=torch.int32, device=rank.device)
+    buffer.low_latency_query_mask_buffer(status)
+    assert status.tolist() == [peer == masked for peer in range(RANKS)]
+    assert counts.tolist() == [
+        sum(source != masked for source, *_ in places) for places in job.by_expert(rank.index)
+    ]
+    assert_same(out, weighted_copies(x, ids, weights * (ids // LOCAL != masked)))
+
+
+@pytest.mark.parametrize("cause", ["update", "dispatch", "clean"])
+@collective
+def test_ranks_carry_on_without_a_masked_one_and_take_it_back(rank, cause):
+    with mock.patch.dict(os.environ, FERRO_EP_TIMEOUT="2"):
+        buffer = new_buffer(enable_shrink=True)
+    assert_round_trip(buffer, rank, masked=NOBODY)
+    dist.barrier()
+    if rank.index != 1:
+        if cause == "update":
+            buffer.low_latency_update_mask_buffer(1, True)
+        elif cause == "clean":
+            buffer.clean_low_latency_buffer(MAX_TOKENS, HIDDEN, EXPERTS)
+        if cause != "dispatch":
+            with pytest.raises(NotImplementedError, match="clean_mask_buffer"):
+                buffer.low_latency_update_mask_buffer(1, False)
+        assert_round_trip(buffer, rank, masked=1)
+    dist.barrier()
+    buffer.low_latency_clean_mask_buffer()
+    assert_round_trip(buffer, rank, masked=NOBODY)
     buffer.destroy()
 
 

@@ -12,7 +12,7 @@ from ferro_ep._engine import check_tensor, matrix_shape
 from ferro_ep._group import AnyGroup, Communicator
 from ferro_ep._heap import heap_size, round_up
 from ferro_ep.deep_ep._arrivals import Arrivals
-from ferro_ep.deep_ep._base import MOST_TOKENS, Bias, Payload, pack, refuse, unpack, unpack_bias
+from ferro_ep.deep_ep._base import MOST_TOKENS, Bias, Payload, pack, unpack, unpack_bias
 from ferro_ep.deep_ep._exchange import Route, Shape
 from ferro_ep.deep_ep._layout import count_layout
 from ferro_ep.deep_ep._schedule import AnyEvent
@@ -86,9 +86,8 @@ class Buffer(LowLatencyBuffer):
         comm: Communicator | None = None,
         use_fabric: bool = False,
     ) -> None:
-        refuse(enable_shrink=enable_shrink)
         self.group = comm if group is None else group
-        super().__init__(self.group, num_nvl_bytes, _timeout())
+        super().__init__(self.group, num_nvl_bytes, _timeout(), enable_shrink)
         self.rank, self.group_size = self._group.rank, self._group.size
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode, self.explicitly_destroy = low_latency_mode, explicitly_destroy

@@ -2,21 +2,26 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from ferro_ep import _native
-from ferro_ep._engine import check_tensor, matrix_shape
+from ferro_ep._engine import Settings, check_tensor, matrix_shape, resolve_device
+from ferro_ep._group import AnyGroup
 from ferro_ep._operations import scale_layout
 from ferro_ep.deep_ep._arrivals import Arrivals
 from ferro_ep.deep_ep._base import BaseBuffer, Payload, pack, refuse
-from ferro_ep.deep_ep._exchange import Route, Shape
+from ferro_ep.deep_ep._exchange import Exchange, Route, Shape
 from ferro_ep.deep_ep.utils.event import EventOverlap
 from ferro_ep.errors import InvalidArgumentError, UnsupportedError
 
 Hook: TypeAlias = Callable[[], None] | None
+
+# With `enable_shrink`, a rank may be gone before the first call shows the shape. So the engine is
+# set up at once, for all that DeepEP allows: tokens, hidden and top-k.
+_SHRINK_LIMITS = (512, 8192, 12)
 
 
 class LowLatencyHandle:
@@ -47,7 +52,10 @@ class LowLatencyHandle:
 class LowLatencyBuffer(BaseBuffer):
     """The low-latency calls of `Buffer`."""
 
-    _combine_input: Tensor | None = None
+    def __init__(self, group: AnyGroup, heap_bytes: int, timeout: float, shrinks: bool) -> None:
+        super().__init__(group, heap_bytes, timeout)
+        self._combine_input: Tensor | None = None
+        self._shrinking = self._set_up_shrinking(resolve_device(None)) if shrinks else None
 
     @staticmethod
     def get_low_latency_rdma_size_hint(
@@ -59,7 +67,10 @@ class LowLatencyBuffer(BaseBuffer):
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
-        """There is nothing to clean: the modes share no memory, and flags carry their epoch."""
+        """Nothing needs cleaning. With `enable_shrink` it masks the ranks that do not call it."""
+        if (exchange := self._shrinking) is not None:
+            nothing, no_ids = exchange.empty(0, 16, torch.uint8), exchange.empty(0, 1, torch.int32)
+            exchange.dispatch(Shape(num_experts, 1, True), nothing, None, no_ids, None, rows=0)
 
     def low_latency_dispatch(
         self,
@@ -88,7 +99,9 @@ class LowLatencyBuffer(BaseBuffer):
             raise InvalidArgumentError("UE8M0 holds only powers of two; pass round_scale=True")
         if stats is not None:
             check_tensor("the receive statistics", stats, x.device, (local,), (torch.int32,))
-        exchange = self._exchange(x, topk, limit, decodes=True)
+        if self._shrinking is not None and self._shrinking.device != x.device:
+            self._shrinking = self._set_up_shrinking(x.device)
+        exchange = self._shrinking or self._exchange(x, topk, limit, decodes=True)
 
         with self._schedule(x.device, async_finish, None) as schedule:
             plan = exchange.plan(Shape(num_experts, topk, True, 1, capacity), tokens, None)
@@ -165,17 +178,37 @@ class LowLatencyBuffer(BaseBuffer):
         return held
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        _refuse_masks()
+        """Local, but all other ranks that carry on must make it between the same two calls."""
+        engine = self._masks().native
+        if not 0 <= rank_to_mask < self._group.size:
+            last = self._group.size - 1
+            raise InvalidArgumentError(f"there is no rank {rank_to_mask}; name one of 0 to {last}")
+        if mask:
+            engine.mask(rank_to_mask)
+        elif rank_to_mask in engine.masked_ranks():
+            raise UnsupportedError(
+                f"rank {rank_to_mask} has missed calls, so one rank alone cannot take it back; "
+                "call low_latency_clean_mask_buffer on all ranks"
+            )
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
-        _refuse_masks()
+        """Writes 1 for each masked rank, else 0, in stream order."""
+        exchange = self._masks()
+        check_tensor("mask_status", mask_status, exchange.device, (self._group.size,))
+        exchange.native.copy_masks(mask_status[:, None])
 
     def low_latency_clean_mask_buffer(self) -> None:
-        _refuse_masks()
+        """Takes every rank back, and ends all handles. Unlike DeepEP's, it is collective."""
+        self._masks().native.regroup(self._group)
 
+    def _masks(self) -> Exchange:
+        if self._shrinking is None:
+            raise InvalidArgumentError("the buffer has no masks; create it with enable_shrink=True")
+        return self._shrinking
 
-def _refuse_masks() -> NoReturn:
-    raise UnsupportedError("masking ranks is not implemented; create a buffer on those that live")
+    def _set_up_shrinking(self, device: torch.device) -> Exchange:
+        settings = Settings(*_SHRINK_LIMITS, True, 0, self._timeout, mask_missing=True)
+        return self._set_up(device, settings, decodes=True)
 
 
 def _hook(
