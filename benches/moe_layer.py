@@ -180,10 +180,7 @@ def main() -> None:
     experts = Experts(options, device)
     limits = {name: getattr(options, name) for name in ("hidden", "topk", "experts", "sms")}
     with ferro_ep.Buffer(max_tokens=options.tokens, **limits) as buffer:
-        layers = {
-            "ferro_ep": partial(with_ferro_ep, buffer, experts),
-            f"all_to_all_single ({backend})": partial(with_all_to_all, experts),
-        }
+        layers = {"ferro_ep": partial(with_ferro_ep, buffer, experts)}
         names = ["ferro_ep.deep_ep"]
         if gpus and importlib.util.find_spec("deep_ep"):
             names.append("deep_ep")
@@ -193,6 +190,7 @@ def main() -> None:
             staging = options.tokens * options.hidden * 4 * dist.get_world_size()
             rival = module.Buffer(dist.group.WORLD, min(max(staging, 1 << 29), 2 * 10**9))
             layers[f"{module.__name__} and permutes"] = partial(with_deep_ep, rival, experts)
+        layers[f"all_to_all_single ({backend})"] = partial(with_all_to_all, experts)
         compare(layers, experts, options, device)
     dist.destroy_process_group()
 

@@ -1,4 +1,4 @@
-//! Compiles the drop-in's kernel, with the nvcc and the flags that the engine's build chose.
+//! Compiles the drop-in's kernels, with the nvcc and the flags that the engine's build chose.
 
 use std::env;
 use std::error::Error;
@@ -9,9 +9,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=csrc");
     let mut nvcc = Command::new(env::var("DEP_FERRO_EP_KERNELS_NVCC")?);
     nvcc.args(env::var("DEP_FERRO_EP_KERNELS_FLAGS")?.split(' '));
-    nvcc.arg("-o").arg(Path::new(&env::var("OUT_DIR")?).join("layout.fatbin"));
-    if !nvcc.arg("csrc/layout.cu").status()?.success() {
-        return Err("nvcc failed on python/csrc/layout.cu".into());
+    nvcc.arg("-o").arg(Path::new(&env::var("OUT_DIR")?).join("tables.fatbin"));
+    if !nvcc.arg("csrc/tables.cu").status()?.success() {
+        return Err("nvcc failed on python/csrc/tables.cu".into());
     }
     Ok(())
 }

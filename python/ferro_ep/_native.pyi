@@ -72,9 +72,16 @@ class Plan:
     def tokens(self) -> int: ...
 
 @final
-class LayoutKernel:
-    def __new__(cls, device: device) -> LayoutKernel: ...
-    def launch(self, stream: int, topk_idx: Tensor, counts: Tensor, in_rank: Tensor) -> None: ...
+class Kernel:
+    def __new__(cls, ordinal: int, name: str) -> Kernel: ...
+    def launch(
+        self,
+        stream: int,
+        threads: int,
+        arguments: tuple[int, ...],
+        shared_bytes: int = 0,
+        zero: tuple[int, int] | None = None,
+    ) -> None: ...
 
 @final
 class Pending:

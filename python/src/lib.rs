@@ -8,7 +8,7 @@ mod engine;
 mod errors;
 mod group;
 mod heap;
-mod layout;
+mod kernel;
 mod operations;
 mod plan;
 mod tensors;
@@ -20,7 +20,7 @@ mod _native {
     #[pymodule_export]
     use crate::heap::Block;
     #[pymodule_export]
-    use crate::layout::LayoutKernel;
+    use crate::kernel::Kernel;
     #[pymodule_export]
     use crate::operations::{Pending, combine, combine_backward, combine_weights, dispatch, route};
     #[pymodule_export]

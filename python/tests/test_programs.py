@@ -78,7 +78,7 @@ def test_the_layers_of_the_benchmark_agree(kind):
     sizes = ("--tokens=64", "--hidden=64", "--width=32", "--experts=8", "--topk=3", "--rounds=1")
     lines = torchrun(kind, 2, "benches/moe_layer.py", *sizes).splitlines()
     layers = [json.loads(line)["layer"].split()[0] for line in lines if line.startswith("{")]
-    assert layers[:3] == ["ferro_ep", "all_to_all_single", "ferro_ep.deep_ep"]
+    assert {"ferro_ep", "ferro_ep.deep_ep", "all_to_all_single"} <= set(layers)
 
 
 @DEVICES

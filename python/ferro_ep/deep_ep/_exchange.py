@@ -10,6 +10,7 @@ from ferro_ep import _native
 from ferro_ep._engine import ROW_ALIGNMENT, Engine, Settings, check_tensor, table
 from ferro_ep._group import Group
 from ferro_ep._heap import round_up
+from ferro_ep.deep_ep._tables import copy_tables
 from ferro_ep.errors import InvalidArgumentError, RowBudgetError
 
 if TYPE_CHECKING:
@@ -40,29 +41,26 @@ class Route:
     def table(self, name: str) -> Tensor:
         return table(self.plan, name)
 
-    def topk_idx(self) -> Tensor:
-        return self._by_row("topk_idx", self.plan.memory, torch.int64, -1)
-
-    def weights(self) -> Tensor:
-        return self._by_row("weights", self.plan.memory.view(torch.float32), torch.float32, 0)
-
-    def _by_row(self, name: str, memory: Tensor, dtype: torch.dtype, fill: int) -> Tensor:
-        """A copy, which the caller may change and which does not keep the plan alive."""
-        spec = self.plan.spec
-        start, held = spec.part(name)
-        rows = min(held, self.rows)
-        shape, strides = (
-            ((rows,), (1,)) if spec.expert_major else ((rows, spec.topk), (spec.topk, 1))
-        )
-        values = memory.as_strided(shape, strides, start // 4).to(dtype, copy=True)
-        if rows == self.rows:
-            return values
-        return torch.cat([values, values.new_full((self.rows - rows, *shape[1:]), fill)])
-
     def use(self) -> None:
         """Tells the allocator of the current stream: the caller cannot, as the plan is private."""
         if self.exchange.is_cuda:
             self.plan.memory.record_stream(self.exchange.stream())
+
+
+class Sent(NamedTuple):
+    x: Tensor
+    scales: Tensor | None
+    topk_idx: Tensor
+    weights: Tensor | None
+    # Whether the plan's ids and weights are wanted.
+    tables: tuple[bool, bool]
+
+
+class Received(NamedTuple):
+    x: Tensor
+    scales: Tensor | None
+    topk_idx: Tensor | None
+    weights: Tensor | None
 
 
 class Exchange(Engine):
@@ -86,27 +84,22 @@ class Exchange(Engine):
         return self.new_plan(spec, tokens)
 
     def dispatch(
-        self,
-        shape: Shape,
-        x: Tensor,
-        scales: Tensor | None,
-        topk_idx: Tensor,
-        weights: Tensor | None,
-        rows: int | None,
-        column_major: bool = False,
-    ) -> tuple[Route, Tensor, Tensor | None]:
+        self, shape: Shape, sent: Sent, rows: int | None, column_major: bool = False
+    ) -> tuple[Route, Received]:
         """Routes and sends. Without `rows` it waits for the count. Then release `bad_ids`."""
+        x, scales, topk_idx, weights, tables = sent
         self._check_scales(scales, x.shape[0])
         if rows is None:
-            route, out, out_scales = self._dispatch_exactly(shape, x, scales, topk_idx, weights)
-            if column_major and out_scales is not None:
-                out_scales = self._column_major(route.rows, out_scales).copy_(out_scales)
-            return route, out, out_scales
+            route, received = self._dispatch_exactly(shape, sent)
+            if column_major and received.scales is not None:
+                scales = self._column_major(route.rows, received.scales).copy_(received.scales)
+                received = received._replace(scales=scales)
+            return route, received
         plan = self.plan(shape, topk_idx.shape[0], rows)
         out, out_scales = self._outputs(rows, x, scales, column_major)
         arguments = (self.native, plan, topk_idx, weights, x, out, scales, out_scales)
         self.bad_ids.hold(_native.dispatch, *arguments)
-        return Route(self, plan, rows), out, out_scales
+        return Route(self, plan, rows), Received(out, out_scales, *copy_tables(plan, rows, *tables))
 
     def redispatch(
         self, route: Route, x: Tensor, scales: Tensor | None, column_major: bool = False
@@ -137,14 +130,7 @@ class Exchange(Engine):
         padded[:, :topk] = weights
         return padded
 
-    def _dispatch_exactly(
-        self,
-        shape: Shape,
-        x: Tensor,
-        scales: Tensor | None,
-        topk_idx: Tensor,
-        weights: Tensor | None,
-    ) -> tuple[Route, Tensor, Tensor | None]:
+    def _dispatch_exactly(self, shape: Shape, sent: Sent) -> tuple[Route, Received]:
         """Sends into a guessed room at once, so that the GPU does not idle while the host counts.
 
         If any rank guessed too little, no row moves and every rank sees it, so all try again.
@@ -154,51 +140,56 @@ class Exchange(Engine):
                 "this dispatch waits for the GPU, which a graph cannot capture; "
                 "pass do_cpu_sync=False, or num_worst_tokens in V1"
             )
-        self.check_rows(x, topk_idx.shape[0])
+        tokens = sent.topk_idx.shape[0]
+        self.check_rows(sent.x, tokens)
         room = guess = self._guesses[shape.expert_major]
         while True:
-            plan = self.plan(shape, topk_idx.shape[0], room)
-            out, out_scales = self._outputs(room, x, scales, column_major=False)
+            plan = self.plan(shape, tokens, room)
             try:
-                self.bad_ids.hold(_native.route, self.native, plan, topk_idx, weights)
-                head = self._fetch_head(plan)
-                _native.dispatch(self.native, plan, None, None, x, out, scales, out_scales)
-                rows, overflow, counts = self._read_counts(plan.spec, head)
-                self.bad_ids.hold(self.native.synchronize if overflow else self.native.poll)
+                route, received = self._attempt(plan, sent, room)
                 break
             except RowBudgetError:
+                # Otherwise it is an earlier call's.
                 if not table(plan, "overflow").item():
                     raise
                 room = int(table(plan, "row_count"))
-                del out, out_scales
-        self._guesses[shape.expert_major] = max(rows + rows // 8, guess - guess // 32)
-        for tensor in (out, out_scales):
-            if tensor is not None:
-                tensor.resize_(rows, tensor.shape[1])
-        return Route(self, plan, rows, counts), out, out_scales
+        self._guesses[shape.expert_major] = max(route.rows * 9 // 8, guess * 31 // 32)
+        return route, received
 
-    def _fetch_head(self, plan: _native.Plan) -> Tensor:
-        start, experts = plan.spec.part("counts")
+    def _attempt(self, plan: _native.Plan, sent: Sent, room: int) -> tuple[Route, Received]:
+        x, scales, topk_idx, weights, tables = sent
+        head, (out, out_scales) = self._head(plan.spec), self._outputs(room, x, scales, False)
+        self.bad_ids.hold(_native.route, self.native, plan, topk_idx, weights)
+        received = Received(out, out_scales, *copy_tables(plan, room, *tables, head))
+        if self._routed is not None:
+            self._routed.record(self.stream())
+        _native.dispatch(self.native, plan, None, None, x, out, scales, out_scales)
+
+        rows, overflow, counts = self._read_counts(plan.spec, head)
+        # After an overflow both kernels report it, so the second must be awaited too.
+        self.bad_ids.hold(self.native.synchronize if overflow else self.native.poll)
+        for tensor in received:
+            if tensor is not None:
+                tensor.resize_(rows, *tensor.shape[1:])
+        return Route(self, plan, rows, counts), received
+
+    def _head(self, spec: _native.Spec) -> Tensor:
+        start, experts = spec.part("counts")
         words = start // 4 + experts
-        if self._routed is None:
-            return plan.memory[:words]
         if words not in self._heads:
             # It must stay writable after a first call in inference mode.
             with torch.inference_mode(False):
                 self._heads[words] = torch.empty(
-                    words, dtype=torch.int32, device="cpu"
-                ).pin_memory()
-        head = self._heads[words].copy_(plan.memory[:words], non_blocking=True)
-        self._routed.record(self.stream())
-        return head
+                    words, dtype=torch.int32, device="cpu", pin_memory=self.is_cuda
+                )
+        return self._heads[words]
 
     def _read_counts(self, spec: _native.Spec, head: Tensor) -> tuple[int, int, list[int]]:
+        rows, overflow = spec.part("row_count")[0] // 4, spec.part("overflow")[0] // 4
+        counts = spec.part("counts")[0] // 4
         if self._routed is not None:
             self._routed.synchronize()
         words = head.tolist()
-        rows, overflow, counts = (
-            spec.part(it)[0] // 4 for it in ("row_count", "overflow", "counts")
-        )
         return words[rows], words[overflow], words[counts:]
 
     def stream(self) -> torch.cuda.Stream:

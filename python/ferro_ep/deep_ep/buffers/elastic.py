@@ -21,8 +21,9 @@ from ferro_ep.deep_ep._base import (
     unpack,
     unpack_bias,
 )
-from ferro_ep.deep_ep._exchange import Route, Shape
+from ferro_ep.deep_ep._exchange import Route, Sent, Shape
 from ferro_ep.deep_ep._schedule import AnyEvent
+from ferro_ep.deep_ep._tables import copy_tables
 from ferro_ep.deep_ep.utils.event import EventHandle, EventOverlap
 from ferro_ep.errors import InvalidArgumentError
 
@@ -247,13 +248,15 @@ class ElasticBuffer(BaseBuffer):
             # Routing again places every row as before, and takes new weights or another layout.
             reweighs = expand and topk_weights is not None
             if handle is None or expand != handle.do_expand or reweighs:
-                route, out, out_scales = exchange.dispatch(
-                    shape, data, scales, topk_idx, topk_weights, rows, column_major
-                )
+                sent = Sent(data, scales, topk_idx, topk_weights, (not expand, reweighs))
+                route, received = exchange.dispatch(shape, sent, rows, column_major)
+                out, out_scales, ids, weights = received
             else:
                 route = handle._route
                 out, out_scales = exchange.redispatch(route, data, scales, column_major)
-            ids, weights = None if expand else route.topk_idx(), _weights(route, topk_weights)
+                ids, weights = copy_tables(route.plan, route.rows, not expand, with_weights=False)
+            if topk_weights is not None and not expand:
+                weights = _all_weights(route, topk_weights)
             if stats is not None:
                 stats += route.table("counts")
             is_new = handle is None
@@ -324,11 +327,7 @@ def _settings_of(
     return own
 
 
-def _weights(route: Route, sent: Tensor | None) -> Tensor | None:
-    if sent is None:
-        return None
-    if route.plan.spec.expert_major:
-        return route.weights()
-    # A plan knows the weights of local slots only, and V2 delivers those of all.
+def _all_weights(route: Route, sent: Tensor) -> Tensor:
+    """A plan knows the weights of local slots only, and V2 delivers those of all."""
     arrived, _ = route.exchange.redispatch(route, route.exchange.as_rows(sent), None)
     return arrived[:, : sent.shape[1]].clone(memory_format=torch.contiguous_format)

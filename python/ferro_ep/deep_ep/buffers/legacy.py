@@ -13,9 +13,9 @@ from ferro_ep._group import AnyGroup, Communicator
 from ferro_ep._heap import heap_size, round_up
 from ferro_ep.deep_ep._arrivals import Arrivals
 from ferro_ep.deep_ep._base import MOST_TOKENS, Bias, Payload, pack, unpack, unpack_bias
-from ferro_ep.deep_ep._exchange import Route, Shape
-from ferro_ep.deep_ep._layout import count_layout
+from ferro_ep.deep_ep._exchange import Route, Sent, Shape
 from ferro_ep.deep_ep._schedule import AnyEvent
+from ferro_ep.deep_ep._tables import count_layout
 from ferro_ep.deep_ep.buffers.low_latency import LowLatencyBuffer
 from ferro_ep.deep_ep.utils.event import EventHandle, EventOverlap
 from ferro_ep.errors import InvalidArgumentError, UnsupportedError
@@ -179,28 +179,29 @@ class Buffer(LowLatencyBuffer):
             )
         with self._schedule(device, async_finish, previous_event) as schedule:
             if topk_idx is not None:
-                sent, experts = topk_idx, local * ranks
+                ids, experts = topk_idx, local * ranks
                 self._check_layout(topk_idx, in_rank, experts)
             elif topk_weights is None:
-                sent, experts = _ranks_as_experts(in_rank), ranks
+                ids, experts = _ranks_as_experts(in_rank), ranks
             else:
                 raise InvalidArgumentError("there are weights but no ids; pass topk_idx too")
-            exchange = self._exchange(data, sent.shape[1], MOST_TOKENS, decodes=False)
+            exchange = self._exchange(data, ids.shape[1], MOST_TOKENS, decodes=False)
             exchange.native.set_sms(sms)
-            shape, rows = Shape(experts, sent.shape[1]), num_worst_tokens or None
-            route, out, out_scales = exchange.dispatch(
-                shape, data, scales, sent, topk_weights, rows
+            shape, rows = Shape(experts, ids.shape[1]), num_worst_tokens or None
+            tables = (topk_idx is not None, topk_weights is not None)
+            route, received = exchange.dispatch(
+                shape, Sent(data, scales, ids, topk_weights, tables), rows
             )
-            ids = None if topk_idx is None else route.topk_idx()
-            weights = None if topk_weights is None else route.weights()
             counts = route.counts or []
             if topk_idx is None and counts:
                 counts = self._count_over_ranks(per_expert, local)
             inputs = (data, scales, topk_idx, topk_weights, in_rank, per_expert)
-            event = schedule.finish(inputs, (out, out_scales, ids, weights))
+            event = schedule.finish(inputs, received)
         exchange.bad_ids.release()
-        counts = [round_up(count, expert_alignment) for count in counts]
-        return pack(out, out_scales), ids, weights, counts, Handle(route, in_rank), event
+        if expert_alignment > 1:
+            counts = [round_up(count, expert_alignment) for count in counts]
+        payload, handle = pack(received.x, received.scales), Handle(route, in_rank)
+        return payload, received.topk_idx, received.weights, counts, handle, event
 
     def combine(
         self,

@@ -13,7 +13,7 @@ from ferro_ep._group import AnyGroup
 from ferro_ep._operations import scale_layout
 from ferro_ep.deep_ep._arrivals import Arrivals
 from ferro_ep.deep_ep._base import BaseBuffer, Payload, pack, refuse
-from ferro_ep.deep_ep._exchange import Exchange, Route, Shape
+from ferro_ep.deep_ep._exchange import Exchange, Route, Sent, Shape
 from ferro_ep.deep_ep.utils.event import EventOverlap
 from ferro_ep.errors import InvalidArgumentError, UnsupportedError
 
@@ -70,7 +70,8 @@ class LowLatencyBuffer(BaseBuffer):
         """Nothing needs cleaning. With `enable_shrink` it masks the ranks that do not call it."""
         if (exchange := self._shrinking) is not None:
             nothing, no_ids = exchange.empty(0, 16, torch.uint8), exchange.empty(0, 1, torch.int32)
-            exchange.dispatch(Shape(num_experts, 1, True), nothing, None, no_ids, None, rows=0)
+            sent = Sent(nothing, None, no_ids, None, (False, False))
+            exchange.dispatch(Shape(num_experts, 1, True), sent, rows=0)
 
     def low_latency_dispatch(
         self,
