@@ -217,6 +217,14 @@ class Buffer:
         """Waits for this rank's calls, and raises the first error that their kernels found."""
         self._engine.native.synchronize()
 
+    def regroup(self, group: AnyGroup) -> None:
+        """Starts afresh with all or some of the ranks, even after a timeout or a mismatch.
+
+        Collective over `group`. Its ranks keep their experts, and slots that name the others' are
+        skipped. Earlier plans end. `close` still needs every rank.
+        """
+        self._engine.native.regroup(Group(group))
+
     def close(self) -> None:
         """Waits for all ranks, then frees the buffer. Its tensors stay valid."""
         self._engine.close()

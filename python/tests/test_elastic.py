@@ -202,6 +202,7 @@ def test_bad_calls_send_nothing(rank):
             call()
     with pytest.raises(NotImplementedError, match="num_cpu_bytes"):
         new_buffer(num_cpu_bytes=1 << 21)
+    buffer.barrier()
     assert_same(dispatch(buffer, x, ids)[0], rows)
     buffer.destroy()
     with pytest.raises(ferro_ep.InvalidArgumentError, match="destroyed"):

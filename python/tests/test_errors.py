@@ -10,7 +10,7 @@ import torch.distributed as dist
 import ferro_ep
 from layer import SHARED, new_buffer
 from ranks import collective
-from reference import EXPERTS, HIDDEN, MAX_TOKENS, Job, assert_same, gather
+from reference import EXPERTS, HIDDEN, LOCAL, MAX_TOKENS, Job, assert_same, gather
 
 
 def assert_works(buffer, rank):
@@ -137,6 +137,22 @@ def test_a_missing_rank_is_named_while_other_threads_run(rank):
     dist.barrier()
     with new_buffer(rank) as second:
         assert_works(second, rank)
+
+
+@collective
+def test_survivors_regroup_after_a_timeout(rank):
+    job, survivors = Job(dtype=torch.float32), dist.new_group([0, 2])
+    x, ids, _ = job.inputs(rank)
+    with new_buffer(rank, timeout=2, **SHARED) as buffer:
+        if rank.index != 1:
+            with pytest.raises(ferro_ep.RankTimeoutError):
+                buffer.dispatch(x, ids)
+            buffer.regroup(survivors)
+            reached = (ids >= 0) & (ids // LOCAL != 1)
+            out = buffer.combine(*buffer.dispatch(x, ids))
+            torch.testing.assert_close(out, x * reached.sum(1, keepdim=True))
+        buffer.regroup(dist.group.WORLD)
+        assert_works(buffer, rank)
 
 
 @collective
