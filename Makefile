@@ -5,11 +5,12 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 # Lint, test and release builds then compile the kernels once.
 export FERRO_EP_KERNEL_CACHE ?= $(abspath $(TARGET))/kernels
 
+CLI_TESTS := $(CARGO) test --locked --workspace --test cli -- --ignored --test-threads 1
 PYTHON := .tools/python/bin/python
 LIBRARY := libferro_ep_native.so
 EXTENSION := python/ferro_ep/_native.abi3.so
 
-.PHONY: build run test test-rust test-python debug lint lint-rust bench gpu-suite python-suite setup
+.PHONY: build run test test-rust test-hosts test-mpich test-python debug lint lint-rust bench gpu-suite python-suite setup
 
 # Leaves target/release/ferro-ep.
 build: setup
@@ -20,11 +21,26 @@ run: build
 	scripts/run
 
 # All that needs no GPU. The tests that need one show as ignored or skipped.
-test: lint test-rust test-python
+test: lint test-rust test-hosts test-mpich test-python
 
 test-rust: debug
 	$(CARGO) test --locked --workspace
 	mpirun --allow-run-as-root --oversubscribe -n 3 $(TARGET)/debug/examples/moe_layer
+
+test-hosts: debug
+	@if unshare --net --mount true 2>/dev/null; then \
+		scripts/setup hosts && $(CLI_TESTS) domains::hosts; \
+	else echo "skipped test-hosts: it needs the privilege to make namespaces"; fi
+
+# A program for Open MPI does not run on MPICH. The second build starts from a copy of the first.
+test-mpich: MPICH := $(abspath $(TARGET))/mpich
+test-mpich: debug
+	scripts/setup mpich
+	[ -d $(MPICH) ] || { mkdir $(MPICH) && \
+		tar -C $(TARGET) -c --exclude incremental --exclude '*mpi-sys-*' debug | tar -C $(MPICH) -x; }
+	MPICC=mpicc.mpich $(CARGO) build --locked --workspace --bins --target-dir $(MPICH) \
+		--config profile.dev.package.ferro-ep.opt-level=0
+	FERRO_EP_MPICH_PROGRAM=$(MPICH)/debug/ferro-ep $(CLI_TESTS) under_mpich
 
 test-python: debug
 	scripts/setup python

@@ -17,3 +17,57 @@ impl Greeting {
         self.terms[term as usize] = value;
     }
 }
+
+impl PlanRef {
+    /// Where an entry's id and weight stand in the tables of received rows.
+    pub(crate) fn value_index(&self, entry: &Entry) -> usize {
+        match self.expert_major {
+            0 => entry.row as usize * self.topk as usize + usize::from(entry.slot),
+            _ => entry.row as usize,
+        }
+    }
+
+    /// From the header to the end of the last table.
+    pub(crate) fn bytes(&self) -> usize {
+        let weights = self.budget as usize * self.weights_per_row() as usize;
+        (self.row_weights - self.header) as usize + weights * size_of::<f32>()
+    }
+
+    /// The same plan with its header at `address`.
+    pub(crate) fn moved_to(mut self, address: u64) -> Self {
+        let origin = self.header;
+        let Self {
+            header,
+            sources,
+            slots,
+            entries,
+            chunk_entries,
+            expert_counts,
+            expert_offsets,
+            row_ids,
+            row_weights,
+            ..
+        } = &mut self;
+        for table in [
+            header,
+            sources,
+            slots,
+            entries,
+            chunk_entries,
+            expert_counts,
+            expert_offsets,
+            row_ids,
+            row_weights,
+        ] {
+            *table = *table - origin + address;
+        }
+        self
+    }
+}
+
+impl Report {
+    /// The ranks that a timeout names.
+    pub(crate) fn missing(&self) -> impl Iterator<Item = usize> {
+        (0..MAX_RANKS as usize).filter(|rank| self.details[rank / 64] >> (rank % 64) & 1 != 0)
+    }
+}

@@ -43,7 +43,7 @@ pub enum Mode {
     /// For decoding: one kernel each way, whose halves can be enqueued apart. It serves
     /// [`dispatch`](crate::Buffer::dispatch) and [`combine`](crate::Buffer::combine) with
     /// expert-major plans of at most 512 experts a rank, and rows of two bytes a channel at the
-    /// configured limits. All other calls use the throughput protocol.
+    /// configured limits, in one memory domain. All other calls use the throughput protocol.
     Latency,
 }
 
@@ -150,7 +150,7 @@ impl ConfigBuilder {
         self
     }
 
-    /// Regroups the ranks into virtual memory domains. A buffer needs all its ranks in one.
+    /// Regroups the ranks into virtual memory domains, to try on one host what several would do.
     pub fn topology(mut self, topology: Topology) -> Self {
         self.0.topology = topology;
         self

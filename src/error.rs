@@ -139,8 +139,8 @@ pub enum Error {
         waited: Option<Duration>,
     },
 
-    /// A [`Bootstrap`](crate::group::Bootstrap) failed. Made by [`Error::bootstrap`].
-    #[error("the all-gather between the ranks failed: {cause}")]
+    /// A [`Bootstrap`](crate::group::Bootstrap) or its transport failed. Made by [`Error::bootstrap`].
+    #[error("the exchange between the ranks failed: {cause}")]
     #[non_exhaustive]
     Bootstrap {
         /// What the implementation reported.

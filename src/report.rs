@@ -46,6 +46,10 @@ impl Mailbox {
         self.address
     }
 
+    pub(crate) fn host_address(&self) -> u64 {
+        self.reports.as_ptr() as u64
+    }
+
     pub(crate) fn fatal(&self) -> Option<abi::Report> {
         self.read(abi::CLASS_FATAL)
     }
@@ -109,9 +113,7 @@ pub(crate) fn explain(report: &abi::Report, config: &Config) -> Error {
         _ => Error::Timeout {
             operation: operation_name(report.operation),
             sequence,
-            missing: (0..abi::MAX_RANKS as usize)
-                .filter(|rank| report.details[rank / 64] >> (rank % 64) & 1 != 0)
-                .collect(),
+            missing: report.missing().collect(),
             timeout: config.timeout,
         },
     }

@@ -132,6 +132,11 @@ class Buffer:
         """The experts of this rank."""
         return self._local_experts
 
+    @property
+    def domains(self) -> list[int]:
+        """Each rank's memory domain. Between two, rows travel on the group."""
+        return self._engine.native.domains()
+
     def dispatch(
         self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor | None = None
     ) -> tuple[Tensor, Plan]:

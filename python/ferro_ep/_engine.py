@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -32,6 +33,9 @@ class Settings:
     sms: int | None = None
     handle: str | None = None
     mask_missing: bool = False
+    topology: str = dataclasses.field(
+        default_factory=lambda: os.getenv("FERRO_EP_TOPOLOGY", "auto")
+    )
 
 
 def release_dropped() -> None:

@@ -2,8 +2,10 @@
 
 from typing import Any, Protocol, TypeAlias, TypeVar, runtime_checkable
 
+import torch
 import torch.distributed as dist
 
+from ferro_ep import _transport
 from ferro_ep.errors import InvalidArgumentError
 
 T = TypeVar("T")
@@ -23,7 +25,7 @@ AnyGroup: TypeAlias = "dist.ProcessGroup | Communicator | None"
 
 
 class Group:
-    """Carries set-up messages. No row travels this way."""
+    """Carries set-up messages, and rows only between memory domains."""
 
     def __init__(self, group: AnyGroup) -> None:
         if group is None and dist.is_initialized():
@@ -45,3 +47,13 @@ class Group:
         gathered = [value] * self.size
         dist.all_gather_object(gathered, value, self._group)
         return gathered
+
+    def transport(self) -> _transport.Transport:
+        """Collective."""
+        if not isinstance(self._group, dist.ProcessGroup):
+            return _transport.MpiTransport(self._group)
+        if "nccl" in dist.get_backend_config(self._group):
+            device = torch.device("cuda", torch.cuda.current_device())
+            return _transport.NcclTransport(self._group, device)
+        # The first rank's offers never repeat within a group.
+        return _transport.GlooTransport(self._group, self.all_gather(_transport.next_gloo_tag())[0])

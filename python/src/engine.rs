@@ -37,6 +37,7 @@ struct Settings {
     timeout: f64,
     handle: Option<String>,
     mask_missing: bool,
+    topology: String,
 }
 
 impl Settings {
@@ -51,6 +52,7 @@ impl Settings {
             .timeout(Duration::try_from_secs_f64(self.timeout).unwrap_or_default())
             .handle(self.handle.as_deref().map(str::parse).transpose()?)
             .mask_missing(self.mask_missing)
+            .topology(self.topology.parse()?)
             .build()
     }
 }
@@ -99,6 +101,10 @@ impl Engine {
             buffer.set_sms(sms);
             Ok(())
         })
+    }
+
+    fn domains(&self, py: Python<'_>) -> PyResult<Vec<usize>> {
+        self.locked(py, |buffer| Ok(buffer.domains().to_vec()))
     }
 
     fn mask(&self, py: Python<'_>, rank: usize) -> PyResult<()> {

@@ -22,6 +22,7 @@ impl Buffer {
     /// out; every other call needs a plan that was routed since. The rank's own calls fail with
     /// [`Error::Masked`] until [`regroup`](Self::regroup) takes it back.
     pub fn mask(&mut self, rank: usize) -> Result<()> {
+        self.needs_one_domain()?;
         within("the rank to mask", rank, 0, self.ranks() - 1)?;
         if rank == self.rank() {
             return Err(Error::invalid(
@@ -59,6 +60,7 @@ impl Buffer {
     /// A spent buffer works again. Tensors and graphs stay valid, plans must be routed again, and
     /// unfinished calls are abandoned. The other collectives that take a group still need all ranks.
     pub fn regroup(&mut self, group: &dyn Bootstrap) -> Result<()> {
+        self.needs_one_domain()?;
         let own = self.control();
         let offer =
             own.as_ref().map(|own| (self.rank(), own.completed_calls)).map_err(Error::clone);
@@ -79,6 +81,16 @@ impl Buffer {
         let epoch = members.iter().map(|&(_, calls)| calls).max().unwrap_or(0) + 1;
         let restarted = self.restart(&ranks, epoch, own?.remote_bytes);
         agree(group, "restart the buffer", restarted)
+    }
+
+    fn needs_one_domain(&self) -> Result<()> {
+        if self.network.is_none() {
+            return Ok(());
+        }
+        Err(Error::invalid(
+            "a buffer across memory domains cannot do without a rank",
+            "create a new buffer on the ranks that are left",
+        ))
     }
 
     /// Waits for this rank's calls, and reads their state.

@@ -2,7 +2,6 @@
 
 mod calls;
 mod checks;
-mod engine;
 mod membership;
 mod operations;
 mod setup;
@@ -14,15 +13,16 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 
-use self::engine::Engine;
 pub use self::storage::Region;
 use self::submit::Halves;
 pub use self::submit::Pending;
 use crate::config::{Backend, Config, Mode};
 use crate::driver::RawStream;
+use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::layout::Window;
 use crate::memory::{HandleKind, HeapBlock, Location, Registration, SymmetricHeap};
+use crate::network::{Domains, Network};
 use crate::report;
 use crate::report::Mailbox;
 
@@ -32,6 +32,9 @@ use crate::report::Mailbox;
 /// Methods that take a `group`, and those that route, dispatch or combine, are collective: all
 /// ranks call them in the same order. On a GPU the latter only enqueue kernels on the buffer's
 /// stream. They never allocate or wait, and CUDA graphs can capture them.
+///
+/// Across several [memory domains](Self::domains), the host drives those calls: each waits until it
+/// is done, and none can be captured.
 ///
 /// # Errors
 /// A bad argument is refused before anything is sent, and the call can be repeated. What the
@@ -45,13 +48,16 @@ use crate::report::Mailbox;
 pub struct Buffer {
     // First, so that it drains before the memory goes.
     engine: Engine,
+    /// Present if the ranks are in several memory domains.
+    network: Option<Network>,
+    domains: Domains,
     id: u64,
     config: Config,
     layout: Window,
     mailbox: Mailbox,
     regions: Vec<Option<Registration>>,
     window: HeapBlock,
-    /// Where this process sees each rank's window.
+    /// Where this process sees the window of each rank of its domain.
     windows: Vec<u64>,
     heap: SymmetricHeap,
     ranks_on_device: usize,
@@ -67,6 +73,12 @@ impl Buffer {
     /// How many ranks there are.
     pub fn ranks(&self) -> usize {
         self.heap.size()
+    }
+
+    /// Each rank's memory domain, numbered from 0. Rows between two domains travel by the group's
+    /// [`Transport`](crate::group::Transport).
+    pub fn domains(&self) -> &[usize] {
+        &self.domains.of_rank
     }
 
     /// The backend in use.
@@ -155,11 +167,16 @@ impl Buffer {
         notice.map_or(Ok(()), |notice| Err(report::explain(&notice, &self.config)))
     }
 
-    /// Bytes of rows and scales that this rank has read from or written to other ranks so far,
+    /// Bytes of rows and scales that this rank has read from or written to other ranks of its domain so far,
     /// counted where they are moved. Waits like [`synchronize`](Self::synchronize).
     pub fn remote_bytes(&mut self) -> Result<u64> {
         let bytes = self.control()?.remote_bytes;
         self.poll().map(|()| bytes)
+    }
+
+    /// Bytes of rows and scales that this rank has sent to other memory domains so far.
+    pub fn network_bytes(&self) -> u64 {
+        self.network.as_ref().map_or(0, Network::sent_bytes)
     }
 
     fn check_not_spent(&self) -> Result<()> {

@@ -4,14 +4,15 @@ use std::mem::offset_of;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::Buffer;
-use super::engine::Engine;
 use super::submit::Halves;
 use crate::abi;
-use crate::config::{Backend, Config};
+use crate::config::{Backend, Config, Mode};
+use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::group::{Bootstrap, Identity, agree, compare, gather};
 use crate::layout::Window;
 use crate::memory::{Device, HeapOptions, Location, SymmetricHeap};
+use crate::network::{Domains, Network};
 use crate::report::Mailbox;
 
 /// The heap rounds each allocation up to this.
@@ -54,7 +55,7 @@ impl Buffer {
     fn over(
         group: &dyn Bootstrap,
         config: &Config,
-        layout: Window,
+        mut layout: Window,
         heap: SymmetricHeap,
     ) -> Result<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
@@ -64,21 +65,32 @@ impl Buffer {
             Location::Host => Identity::current().map(|own| own.host.0),
         };
         let window = agree(group, "reserve the staging memory", heap.alloc(layout.bytes))?;
-        let peers = gather(
-            group,
-            "exchange windows",
-            device.map(|device| (window.offset(), device, config.sms)),
-        )?;
-        let neighbours = peers.iter().filter(|(_, theirs, _)| *theirs == peers[group.rank()].1);
-        let budgets: Vec<_> = neighbours.map(|&(_, _, sms)| sms).collect();
+        let lowest =
+            (0..heap.size()).find(|&rank| heap.base(rank).is_some()).unwrap_or(heap.rank());
+        let own = device.map(|device| (window.offset(), device, config.sms, lowest));
+        let peers = gather(group, "exchange windows", own)?;
+        let domains =
+            Domains::new(heap.rank(), &peers.iter().map(|peer| peer.3).collect::<Vec<_>>());
+        let mut transport = None;
+        if domains.count() > 1 {
+            transport = Some(agree(group, "connect the memory domains", group.transport())?);
+            layout.mode = Mode::Throughput;
+        }
+        let neighbours = peers.iter().filter(|(_, theirs, ..)| *theirs == peers[group.rank()].1);
+        let budgets: Vec<_> = neighbours.map(|&(_, _, sms, _)| sms).collect();
 
         let prepared = (|| {
-            let bases = peer_bases(&heap)?;
-            let windows =
-                bases.iter().zip(&peers).map(|(base, (offset, ..))| base + *offset as u64);
-            let windows: Vec<_> = windows.collect();
+            let bases: Vec<_> = (0..heap.size()).map(|rank| heap.base(rank).unwrap_or(0)).collect();
+            let windows: Vec<_> =
+                domains.own().iter().map(|&rank| bases[rank] + peers[rank].0 as u64).collect();
+            let mut engine = Engine::new(heap.location(), config, &budgets)?;
+            let network = transport.map(|transport| {
+                Network::new(transport, domains.clone(), config, heap.location(), &mut engine)
+            });
             let mut buffer = Self {
-                engine: Engine::new(heap.location(), config, &budgets)?,
+                network: network.transpose()?,
+                engine,
+                domains,
                 id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
                 config: config.clone(),
                 layout,
@@ -104,8 +116,9 @@ impl Buffer {
     pub fn close(mut self, group: &dyn Bootstrap) -> Result<()> {
         self.quiesce(group)?;
         let notice = if self.check_not_spent().is_ok() { self.poll() } else { Ok(()) };
-        let Self { engine, regions, window, heap, .. } = self;
-        drop((engine, window));
+        self.network.iter_mut().for_each(Network::close);
+        let Self { engine, network, regions, window, heap, .. } = self;
+        drop((engine, network, window));
         let mut outcome = notice;
         for registration in regions.into_iter().flatten() {
             outcome = outcome.and(registration.close(group));
@@ -134,16 +147,4 @@ fn backend_of(location: &Location) -> Backend {
         Location::Cuda(_) => Backend::Cuda,
         Location::Host => Backend::Host,
     }
-}
-
-fn peer_bases(heap: &SymmetricHeap) -> Result<Vec<u64>> {
-    let base = |rank| {
-        heap.base(rank).ok_or_else(|| {
-            Error::invalid(
-                format!("ranks {} and {rank} are in different memory domains", heap.rank()),
-                "keep an expert group on one host or in one NVLink fabric, with topology auto",
-            )
-        })
-    };
-    (0..heap.size()).map(base).collect()
 }

@@ -189,6 +189,7 @@ impl Buffer {
     /// Tells the backend where this process sees each rank's part of a region; 0 is the heap.
     pub(super) fn publish_region(&mut self, region: usize, bases: Vec<u64>) -> Result<()> {
         let row = size_of::<[u64; abi::MAX_RANKS as usize]>();
+        let bases: Vec<_> = self.domains.own().iter().map(|&rank| bases[rank]).collect();
         self.publish(offset_of!(abi::WindowHeader, directory.regions) + region * row, &bases)
     }
 

@@ -147,7 +147,12 @@ impl Buffer {
             ));
         }
         // SAFETY: the call was built from checked views, whose contracts cover its run.
-        unsafe { self.engine.run(call) }
+        unsafe {
+            match &mut self.network {
+                Some(network) => network.run(&mut self.engine, call, &self.mailbox),
+                None => self.engine.run(call),
+            }
+        }
     }
 
     fn submit_halves(&mut self, call: abi::Call, halves: abi::Half) -> Result<Option<abi::Call>> {

@@ -66,6 +66,10 @@ impl Queue {
         self.0.order(self.stream(), stream)
     }
 
+    pub(crate) fn is_capturing(&self) -> Result<bool> {
+        self.0.device.is_capturing(self.stream())
+    }
+
     pub(crate) fn drain(&self) -> Result<()> {
         self.0.device.synchronize_stream(self.idle_stream("wait for the GPU")?)
     }

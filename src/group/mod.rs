@@ -9,19 +9,22 @@ pub(crate) mod frame;
 mod identity;
 #[cfg(feature = "mpi")]
 mod mpi;
+#[cfg(feature = "mpi")]
+mod mpi_transport;
+mod post;
 #[cfg(test)]
 pub(crate) mod test_ranks;
 mod threads;
+mod transport;
 
 #[cfg(feature = "mpi")]
 pub use self::mpi::MpiGroup;
 pub(crate) use agreement::{Failure, agree, compare, gather, vote};
 pub(crate) use identity::{HostId, Identity, ProcessId};
 pub use threads::ThreadGroup;
+pub use transport::{Message, Transfer, Transport};
 
-#[cfg(test)]
-use crate::Error;
-use crate::Result;
+use crate::{Error, Result};
 
 /// A group of ranks that can exchange a few bytes. No payload travels this way.
 ///
@@ -37,4 +40,13 @@ pub trait Bootstrap {
     ///
     /// It should give up after a deadline. Report failures with [`crate::Error::bootstrap`].
     fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>>;
+
+    /// A way for rows between these ranks. Collective, and called only for a buffer whose ranks are
+    /// in several memory domains. The default refuses.
+    fn transport(&self) -> Result<Box<dyn Transport>> {
+        Err(Error::invalid(
+            "the ranks are in several memory domains, and this group cannot carry rows",
+            "use MpiGroup, implement Bootstrap::transport, or keep the ranks in one NVLink domain",
+        ))
+    }
 }

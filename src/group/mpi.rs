@@ -7,7 +7,8 @@ use std::{fmt, mem, thread};
 use mpi::request::{self, Request, Scope};
 use mpi::traits::{Communicator, Destination, Equivalence, Source};
 
-use super::Bootstrap;
+use super::mpi_transport::MpiTransport;
+use super::{Bootstrap, Transport};
 use crate::{Error, Result};
 
 const TAG: mpi::Tag = 32_741;
@@ -29,27 +30,10 @@ impl<'a> MpiGroup<'a> {
         Self { communicator, timeout, broken: OnceCell::new() }
     }
 
-    /// Polls until the deadline, and at least a few times, since MPI progresses only when polled.
-    /// Sleeps grow with the wait, which leaves the cores to the ranks that are late.
-    fn poll<T>(&self, start: Instant, mut ready: impl FnMut() -> Option<T>) -> Option<T> {
-        loop {
-            let waited = start.elapsed();
-            let found = (0..4).find_map(|_| ready());
-            if found.is_some() || waited >= self.timeout {
-                return found;
-            }
-            if waited < Duration::from_micros(500) {
-                thread::yield_now();
-            } else {
-                thread::sleep((waited / 16).min(Duration::from_millis(2)));
-            }
-        }
-    }
-
     /// Whether the request finished in time. If not, MPI keeps it, and its buffer must be leaked.
     fn finish<'r>(&self, start: Instant, request: Request<'r, [u8], impl Scope<'r>>) -> bool {
         let mut pending = Some(request);
-        self.poll(start, || {
+        poll(start, self.timeout, || {
             pending = pending.take()?.test().err();
             pending.is_none().then_some(())
         });
@@ -59,7 +43,8 @@ impl<'a> MpiGroup<'a> {
 
     fn receive(&self, start: Instant, from: usize) -> Option<Vec<u8>> {
         let peer = self.communicator.process_at_rank(from as mpi::Rank);
-        let (message, status) = self.poll(start, || peer.immediate_matched_probe_with_tag(TAG))?;
+        let (message, status) =
+            poll(start, self.timeout, || peer.immediate_matched_probe_with_tag(TAG))?;
         let mut bytes = vec![0; status.count(u8::equivalent_datatype()).try_into().unwrap_or(0)];
         if request::scope(|scope| {
             self.finish(start, message.immediate_matched_receive_into(scope, &mut bytes[..]))
@@ -108,6 +93,31 @@ impl Bootstrap for MpiGroup<'_> {
         mem::forget(sent);
         let error = Error::Absent { missing, waited: Some(self.timeout) };
         Err(self.broken.get_or_init(|| error).clone())
+    }
+
+    fn transport(&self) -> Result<Box<dyn Transport>> {
+        Ok(Box::new(MpiTransport::new(self.communicator.as_raw(), self.timeout)?))
+    }
+}
+
+/// Polls until the deadline, and at least a few times, since MPI progresses only when polled.
+/// Sleeps grow with the wait, which leaves the cores to the ranks that are late.
+pub(super) fn poll<T>(
+    start: Instant,
+    timeout: Duration,
+    mut ready: impl FnMut() -> Option<T>,
+) -> Option<T> {
+    loop {
+        let waited = start.elapsed();
+        let found = (0..4).find_map(|_| ready());
+        if found.is_some() || waited >= timeout {
+            return found;
+        }
+        if waited < Duration::from_micros(500) {
+            thread::yield_now();
+        } else {
+            thread::sleep((waited / 16).min(Duration::from_millis(2)));
+        }
     }
 }
 

@@ -1,10 +1,12 @@
 //! Ranks that are threads of one process.
 
 use std::fmt;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use super::Bootstrap;
+use super::post::{Post, PostOffice};
+use super::{Bootstrap, Transport};
 use crate::error::lock;
 use crate::{Error, Result};
 
@@ -15,6 +17,8 @@ pub struct ThreadGroup {
     size: usize,
     timeout: Duration,
     meeting: Arc<(Mutex<Meeting>, Condvar)>,
+    office: Arc<PostOffice>,
+    transports: AtomicUsize,
 }
 
 #[derive(Default)]
@@ -33,7 +37,16 @@ impl ThreadGroup {
     pub fn create(size: usize, timeout: Duration) -> Vec<Self> {
         let meeting = Meeting { arrived: vec![None; size], ..Meeting::default() };
         let meeting = Arc::new((Mutex::new(meeting), Condvar::new()));
-        (0..size).map(|rank| Self { rank, size, timeout, meeting: meeting.clone() }).collect()
+        let office = Arc::new(PostOffice::default());
+        let rank = |rank| Self {
+            rank,
+            size,
+            timeout,
+            meeting: meeting.clone(),
+            office: office.clone(),
+            transports: AtomicUsize::new(0),
+        };
+        (0..size).map(rank).collect()
     }
 }
 
@@ -77,6 +90,11 @@ impl Bootstrap for ThreadGroup {
         };
         changed.notify_all();
         Err(meeting.broken.get_or_insert(error).clone())
+    }
+
+    fn transport(&self) -> Result<Box<dyn Transport>> {
+        let serial = self.transports.fetch_add(1, Ordering::Relaxed);
+        Ok(Box::new(Post { office: self.office.clone(), serial, rank: self.rank }))
     }
 }
 

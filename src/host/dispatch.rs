@@ -43,6 +43,10 @@ impl Plane {
     }
 
     fn copy(&self, job: Job<'_>, writer: &Writer, from: Row, to: Row) {
+        // Across domains, the backward pass weighs rows where they lie.
+        if from.address == to.address {
+            return;
+        }
         let bytes = |row: Row, offset: usize, count: usize| {
             let start = offset / self.unit * row.stride as usize;
             start..start + count

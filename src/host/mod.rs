@@ -6,12 +6,14 @@
 mod codec;
 mod combine;
 mod dispatch;
-mod plan;
+mod greeting;
+pub(crate) mod plan;
 mod signal;
 mod weights;
 
 use std::ops::Range;
 
+pub(crate) use self::greeting::{Judge, Verdict};
 use self::signal::Link;
 use crate::abi;
 use crate::error::{Error, Result};
@@ -62,7 +64,7 @@ pub(crate) fn alloc(bytes: usize) -> Result<(u64, Storage)> {
 /// A call whose addresses are valid. Ranks and rayon jobs write disjoint parts of the memory
 /// behind them, and read another's part only after a signal or a join.
 #[derive(Clone, Copy)]
-struct Job<'a>(&'a abi::Call);
+pub(crate) struct Job<'a>(&'a abi::Call);
 
 impl std::ops::Deref for Job<'_> {
     type Target = abi::Call;
@@ -75,12 +77,12 @@ impl std::ops::Deref for Job<'_> {
 impl<'a> Job<'a> {
     /// # Safety
     /// As for [`run`].
-    unsafe fn new(call: &'a abi::Call) -> Self {
+    pub(crate) unsafe fn new(call: &'a abi::Call) -> Self {
         Self(call)
     }
 
     /// Elements of an array that the call leads to.
-    fn read<T>(self, address: u64, range: Range<usize>) -> &'a [T] {
+    pub(crate) fn read<T>(self, address: u64, range: Range<usize>) -> &'a [T] {
         if range.is_empty() {
             return &[];
         }
@@ -97,7 +99,7 @@ impl<'a> Job<'a> {
         unsafe { std::slice::from_raw_parts_mut((address as *mut T).add(range.start), range.len()) }
     }
 
-    fn get<T: Copy>(self, address: u64, index: usize) -> T {
+    pub(crate) fn get<T: Copy>(self, address: u64, index: usize) -> T {
         self.read(address, index..index + 1)[0]
     }
 

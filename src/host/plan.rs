@@ -1,7 +1,9 @@
 //! Routing: count, exchange the counts, place every slot, and collect the entries.
 
-use super::Job;
-use super::signal::{Link, Verdict};
+use std::ops::Range;
+
+use super::signal::Link;
+use super::{Job, Judge, Verdict};
 use crate::abi;
 use crate::layout::bins;
 use crate::plan::first_expert;
@@ -12,23 +14,32 @@ pub(super) fn route(job: Job<'_>) {
     if link.is_spent() {
         return;
     }
-    let counts = count(&link);
-    let mine = job.me() * counts.len()..(job.me() + 1) * counts.len();
+    let counts = count(&link.judge);
+    let counts_of = |rank: usize| rank * counts.len()..(rank + 1) * counts.len();
     for rank in link.present() {
-        job.write(link.peers[rank].window + job.layout.counts, mine.clone())
+        job.write(link.peers[rank].window + job.layout.counts, counts_of(job.me()))
             .copy_from_slice(&counts);
     }
-    let bases = match link.open(abi::Greeting { room_rows: job.plan.budget, ..job.greeting }) {
-        Verdict::Proceed => lay_out(&mut link),
+    let bases = match link.open(job.greeting) {
+        Verdict::Proceed => {
+            let mut all = vec![0; link.peers.len() * counts.len()];
+            for own in link.present().map(counts_of) {
+                all[own.clone()].copy_from_slice(job.read(job.window + job.layout.counts, own));
+            }
+            lay_out(&mut link.judge, &all)
+        }
         Verdict::Skip => None,
         Verdict::Spent => return,
     };
     if let Some(bases) = &bases {
-        place(job, bases);
+        let slots = job.greeting.tokens as usize * job.plan.topk as usize;
+        let routed =
+            job.read::<abi::Slot>(job.plan.slots, 0..slots).iter().filter(|slot| slot.flags != 0);
+        place(job, bases, job.write(job.window + job.layout.outbox, 0..routed.count()));
     }
     clear_row_tables(job);
     if link.close() && bases.is_some() {
-        collect(&link);
+        collect(job, |rank, range| job.read(link.peers[rank].window + job.layout.outbox, range));
     }
 }
 
@@ -42,10 +53,10 @@ fn clear_outcome(job: Job<'_>) {
 }
 
 /// Fills the slots with their ordinals in their bins, and returns the bins' totals.
-fn count(link: &Link<'_>) -> Vec<u32> {
-    let job = link.job;
+pub(crate) fn count(judge: &Judge<'_>) -> Vec<u32> {
+    let job = judge.job;
     let (experts, topk, ranks) =
-        (job.plan.experts as usize, job.plan.topk as usize, link.peers.len());
+        (job.plan.experts as usize, job.plan.topk as usize, job.ranks as usize);
     let owners: Vec<_> =
         (0..ranks).flat_map(|rank| local_experts(job, rank).map(move |_| rank)).collect();
     let mut counts = vec![0_u32; bins(experts, ranks)];
@@ -66,7 +77,7 @@ fn count(link: &Link<'_>) -> Vec<u32> {
             let expert = usize::try_from(id).ok().filter(|&expert| expert < experts);
             if expert.is_none() && id != -1 {
                 let details = [token as i64, slot as i64, id, experts as i64];
-                link.report(abi::FAULT_BAD_EXPERT, job.me(), details);
+                judge.report(abi::FAULT_BAD_EXPERT, job.me(), details);
             }
             expert.map(|expert| (expert, owners[expert]))
         }));
@@ -98,14 +109,10 @@ fn count(link: &Link<'_>) -> Vec<u32> {
 
 /// Turns all ranks' counts into this rank's tables, and into the number at which each of its
 /// bins starts. Returns no bases if a rank lacks room.
-fn lay_out(link: &mut Link<'_>) -> Option<Vec<u32>> {
-    let (job, me, ranks) = (link.job, link.job.me(), link.peers.len());
+pub(crate) fn lay_out(judge: &mut Judge<'_>, all: &[u32]) -> Option<Vec<u32>> {
+    let (job, me, ranks) = (judge.job, judge.job.me(), judge.job.ranks as usize);
     let (plan, experts) = (job.plan, job.plan.experts as usize);
     let bins = bins(experts, ranks);
-    let mut all = vec![0_u32; ranks * bins];
-    for own in link.present().map(|rank| rank * bins..(rank + 1) * bins) {
-        all[own.clone()].copy_from_slice(job.read(job.window + job.layout.counts, own));
-    }
     let sum_below = |rank: usize, bin: usize| (0..rank).map(|from| all[from * bins + bin]).sum();
     let slots_below =
         |from: usize, to: usize| all[from * bins + experts..][..to].iter().sum::<u32>();
@@ -127,7 +134,7 @@ fn lay_out(link: &mut Link<'_>) -> Option<Vec<u32>> {
             }
         }
         bases[experts + rank] = slots_below(me, rank);
-        link.greetings[rank].needed_rows = match (plan.expert_major, plan.expert_capacity) {
+        judge.greetings[rank].needed_rows = match (plan.expert_major, plan.expert_capacity) {
             (0, _) => sum_below(ranks, experts + ranks + rank),
             (_, 0) => end,
             _ => tallest.saturating_mul(local_experts(job, rank).len() as u32).min(i32::MAX as u32),
@@ -137,13 +144,13 @@ fn lay_out(link: &mut Link<'_>) -> Option<Vec<u32>> {
         let source = abi::Source {
             first_entry: sum_below(rank, experts + me),
             outbox_entry: if rank < ranks { slots_below(rank, me) } else { 0 },
-            tokens: link.greetings.get(rank).map_or(0, |theirs| theirs.tokens),
+            tokens: judge.greetings.get(rank).map_or(0, |theirs| theirs.tokens),
         };
         job.set(plan.sources, rank, source);
     }
 
-    let (rows, overflow) = (link.greetings[me].needed_rows, link.overflow());
-    let (id, (generation, mask)) = ((link.epoch as u32).max(1), link.roster());
+    let (rows, overflow) = (judge.greetings[me].needed_rows, judge.overflow());
+    let (id, (generation, mask)) = ((judge.epoch as u32).max(1), judge.roster);
     job.set(
         plan.header,
         0,
@@ -165,7 +172,7 @@ fn lay_out(link: &mut Link<'_>) -> Option<Vec<u32>> {
 }
 
 /// Gives every slot its final row, and leaves its entry in the outbox.
-fn place(job: Job<'_>, bases: &[u32]) {
+pub(crate) fn place(job: Job<'_>, bases: &[u32], outbox: &mut [abi::Entry]) {
     let (experts, topk, ranks) =
         (job.plan.experts as usize, job.plan.topk as usize, job.ranks as usize);
     let slots = job.write::<abi::Slot>(job.plan.slots, 0..job.greeting.tokens as usize * topk);
@@ -173,7 +180,7 @@ fn place(job: Job<'_>, bases: &[u32]) {
         let (expert, rank) = (usize::from(slot.expert), usize::from(slot.rank));
         slot.row += bases[if job.plan.expert_major == 0 { experts + ranks + rank } else { expert }];
         slot.entry += bases[experts + rank];
-        let entry = abi::Entry {
+        outbox[slot.entry as usize] = abi::Entry {
             token: (index / topk) as u32,
             row: slot.row,
             weight: slot.weight,
@@ -181,11 +188,10 @@ fn place(job: Job<'_>, bases: &[u32]) {
             slot: (index % topk) as u8,
             flags: slot.flags,
         };
-        job.set(job.window + job.layout.outbox, slot.entry as usize, entry);
     }
 }
 
-fn clear_row_tables(job: Job<'_>) {
+pub(crate) fn clear_row_tables(job: Job<'_>) {
     let plan = job.plan;
     let rows = job.get::<abi::PlanHeader>(plan.header, 0).rows.min(plan.budget) as usize;
     job.write(plan.row_weights, 0..rows * plan.weights_per_row() as usize).fill(0.0_f32);
@@ -194,16 +200,15 @@ fn clear_row_tables(job: Job<'_>) {
     }
 }
 
-/// Fetches this rank's entries from all outboxes.
-fn collect(link: &Link<'_>) {
-    let (job, plan) = (link.job, link.job.plan);
-    let sources = job.read::<abi::Source>(plan.sources, 0..link.peers.len() + 1);
+/// Takes this rank's entries from all ranks, given where they lie in each one's outbox.
+pub(crate) fn collect<'a>(job: Job<'_>, fetch: impl Fn(usize, Range<usize>) -> &'a [abi::Entry]) {
+    let plan = job.plan;
+    let sources = job.read::<abi::Source>(plan.sources, 0..job.ranks as usize + 1);
     for (rank, (source, next)) in sources.iter().zip(&sources[1..]).enumerate() {
         let entries = source.first_entry as usize..next.first_entry as usize;
         let from = source.outbox_entry as usize;
-        let outbox = link.peers[rank].window + job.layout.outbox;
         let entries = job.write::<abi::Entry>(plan.entries, entries);
-        entries.copy_from_slice(job.read(outbox, from..from + entries.len()));
+        entries.copy_from_slice(fetch(rank, from..from + entries.len()));
 
         for chunk in 0..=source.tokens.div_ceil(job.chunk_tokens) {
             let before = entries.partition_point(|entry| entry.token < chunk * job.chunk_tokens);
@@ -211,24 +216,16 @@ fn collect(link: &Link<'_>) {
             job.set(plan.chunk_entries, at, source.first_entry + before as u32);
         }
         for entry in entries {
-            job.set(plan.row_weights, value_index(job, entry), entry.weight);
+            job.set(plan.row_weights, plan.value_index(entry), entry.weight);
             if plan.expert_major == 0 {
-                job.set(plan.row_ids, value_index(job, entry), i32::from(entry.label));
+                job.set(plan.row_ids, plan.value_index(entry), i32::from(entry.label));
             }
             entry.label = rank as u16;
         }
     }
 }
 
-/// Where an entry's id and weight stand in the tables of received rows.
-pub(super) fn value_index(job: Job<'_>, entry: &abi::Entry) -> usize {
-    match job.plan.expert_major {
-        0 => entry.row as usize * job.plan.topk as usize + usize::from(entry.slot),
-        _ => entry.row as usize,
-    }
-}
-
-fn local_experts(job: Job<'_>, rank: usize) -> std::ops::Range<usize> {
+fn local_experts(job: Job<'_>, rank: usize) -> Range<usize> {
     let first = |rank| first_expert(job.plan.experts as usize, rank, job.ranks as usize);
     first(rank)..first(rank + 1)
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use rayon::prelude::*;
 
-use super::Job;
+use super::{Job, Judge, Verdict};
 use crate::abi::{self, WindowHeader};
 
 /// Waits shorter than this yield the core rather than sleep.
@@ -31,44 +31,31 @@ const REGIONS: usize = offset_of!(WindowHeader, directory.regions);
 /// One call's connection to the other ranks.
 pub(super) struct Link<'a> {
     pub(super) job: Job<'a>,
-    pub(super) epoch: u64,
+    pub(super) judge: Judge<'a>,
     pub(super) peers: Vec<abi::Peer>,
-    pub(super) greetings: Vec<abi::Greeting>,
-}
-
-pub(super) enum Verdict {
-    Proceed,
-    /// Nothing may move, but the call must still be closed.
-    Skip,
-    /// The ranks disagree, and each knows it: nobody closes the call.
-    Spent,
+    epoch: u64,
 }
 
 impl<'a> Link<'a> {
     pub(super) fn new(job: Job<'a>) -> Self {
-        let windows = job.read::<u64>(job.window + WINDOWS as u64, 0..job.ranks as usize);
-        let peers = windows.iter().enumerate().map(|(rank, &window)| abi::Peer {
-            window: if is_masked(job, rank) { 0 } else { window },
-            ..Default::default()
+        let ranks = 0..job.ranks as usize;
+        let (masked, present): (Vec<_>, _) = ranks.clone().partition(|&rank| is_masked(job, rank));
+        let digests = masked.iter().map(|&rank| {
+            let spread = (rank as u32 + 1).wrapping_mul(abi::DIGEST_FACTOR);
+            (spread ^ spread >> 15).wrapping_mul(abi::DIGEST_FACTOR)
         });
-        let mut link = Self { job, epoch: 0, peers: peers.collect(), greetings: Vec::new() };
-        link.epoch = link.word(job.me(), COMPLETED_CALLS, 0).load(Relaxed) + 1;
-        link
+        let roster =
+            (job.get(job.window + GENERATION as u64, 0), digests.fold(0, u32::wrapping_add));
+        let epoch = job.get::<u64>(job.window + COMPLETED_CALLS as u64, 0) + 1;
+        let windows = job.read::<u64>(job.window + WINDOWS as u64, ranks);
+        let peers = windows.iter().map(|&window| abi::Peer { window, ..Default::default() });
+        let judge = Judge { job, epoch, roster, present, greetings: Vec::new() };
+        Self { job, judge, peers: peers.collect(), epoch }
     }
 
     /// The ranks that are not masked.
-    pub(super) fn present(&self) -> impl DoubleEndedIterator<Item = usize> {
-        (0..self.peers.len()).filter(|&rank| self.peers[rank].window != 0)
-    }
-
-    /// What a plan's header records of the ranks: the generation, and the mask's digest.
-    pub(super) fn roster(&self) -> (u32, u32) {
-        let masked = (0..self.job.ranks).filter(|&rank| self.peers[rank as usize].window == 0);
-        let digests = masked.map(|rank| {
-            let spread = (rank + 1).wrapping_mul(abi::DIGEST_FACTOR);
-            (spread ^ spread >> 15).wrapping_mul(abi::DIGEST_FACTOR)
-        });
-        (self.job.get(self.job.window + GENERATION as u64, 0), digests.fold(0, u32::wrapping_add))
+    pub(super) fn present(&self) -> impl Iterator<Item = usize> {
+        self.judge.present.iter().copied()
     }
 
     /// Masks the ranks that do not begin this call in time. One word of each settles the race with
@@ -97,16 +84,7 @@ impl<'a> Link<'a> {
         if self.is_spent() {
             return false;
         }
-        let header: abi::PlanHeader = self.job.get(self.job.plan.header, 0);
-        let mut greeting = self.job.greeting;
-        greeting.set_term(abi::TERM_PLAN, header.id);
-        greeting.needed_rows = header.rows;
-        // A sum can do without a masked rank's terms, but nothing could fill that rank's rows.
-        let ((generation, mask), operation) = (self.roster(), greeting.term(abi::TERM_OPERATION));
-        let outdated =
-            header.generation != generation || header.mask != mask && operation != abi::OP_COMBINE;
-        greeting.unrouted = (header.id == 0 || header.tokens != greeting.tokens || outdated).into();
-        match self.open(greeting) {
+        match self.open(self.judge.planned_greeting(&self.job.get(self.job.plan.header, 0))) {
             Verdict::Proceed => {
                 work(&self);
                 self.close()
@@ -125,14 +103,14 @@ impl<'a> Link<'a> {
 
     pub(super) fn is_spent(&self) -> bool {
         if self.is_expelled() {
-            self.report(abi::FAULT_MASKED, self.job.me(), [0; 4]);
+            self.judge.report(abi::FAULT_MASKED, self.job.me(), [0; 4]);
         }
         self.job.get::<abi::Report>(self.job.reports, abi::CLASS_FATAL as usize).fault != 0
     }
 
     pub(super) fn open(&mut self, mut greeting: abi::Greeting) -> Verdict {
         let job = self.job;
-        greeting.set_term(abi::TERM_MASK, self.roster().1);
+        greeting.set_term(abi::TERM_MASK, self.judge.roster.1);
         for rank in self.present() {
             job.set(self.peers[rank].window + GREETINGS as u64, job.me(), greeting);
         }
@@ -142,44 +120,14 @@ impl<'a> Link<'a> {
         let mut greetings = vec![abi::Greeting::default(); self.peers.len()];
         self.present()
             .for_each(|rank| greetings[rank] = job.get(job.window + GREETINGS as u64, rank));
-        self.greetings = greetings;
-        if let Some((first, rank, term)) = self.first_disagreement() {
-            let [expected, found] =
-                [first, rank].map(|rank| self.greetings[rank].terms[term].into());
-            self.report(abi::FAULT_MISMATCH, rank, [term as i64, expected, found, first as i64]);
-            return Verdict::Spent;
-        }
-        if let Some(rank) = self.greetings.iter().position(|theirs| theirs.unrouted != 0) {
-            self.report(abi::FAULT_UNROUTED, rank, [0; 4]);
-            return Verdict::Skip;
-        }
-        for (rank, (peer, theirs)) in self.peers.iter_mut().zip(&self.greetings).enumerate() {
+        for (rank, (peer, theirs)) in self.peers.iter_mut().zip(&greetings).enumerate() {
             peer.rows = resolve(job, rank, theirs.rows_place);
             peer.scales = resolve(job, rank, theirs.scales_place);
             peer.tokens = resolve(job, rank, theirs.tokens_place);
             peer.token_count = theirs.tokens;
         }
-        if self.overflow() == 0 { Verdict::Proceed } else { Verdict::Skip }
-    }
-
-    /// The first rank, the first that differs from it, and the term.
-    fn first_disagreement(&self) -> Option<(usize, usize, usize)> {
-        let first = self.present().next()?;
-        self.present().find_map(|rank| {
-            let mut terms = self.greetings[rank].terms.iter().zip(self.greetings[first].terms);
-            Some((first, rank, terms.position(|(&theirs, ours)| theirs != ours)?))
-        })
-    }
-
-    /// The most rows that any rank lacks, which is reported unless it is 0.
-    pub(super) fn overflow(&self) -> u32 {
-        let lack = |theirs: &abi::Greeting| theirs.needed_rows.saturating_sub(theirs.room_rows);
-        let worst = self.present().rev().map(|rank| (rank, &self.greetings[rank]));
-        let worst = worst.max_by_key(|(_, theirs)| lack(theirs));
-        let Some((rank, theirs)) = worst.filter(|(_, theirs)| lack(theirs) > 0) else { return 0 };
-        let details = [theirs.needed_rows.into(), theirs.room_rows.into(), 0, 0];
-        self.report(abi::FAULT_BUDGET, rank, details);
-        lack(theirs)
+        self.judge.greetings = greetings;
+        self.judge.verdict()
     }
 
     /// Runs `produce`, then `consume`, over the chunks that fit the ring at once. Without
@@ -263,11 +211,7 @@ impl<'a> Link<'a> {
             wait_until(deadline, || self.word(me, FINISHED, rank).load(Acquire) >= self.epoch)
         };
         let silent: Vec<_> = self.present().filter(|rank| !answers(rank)).collect();
-        let mut missing = [0; 4];
-        for rank in if silent.is_empty() { vec![suspect] } else { silent } {
-            missing[rank / 64] |= 1 << (rank % 64);
-        }
-        self.report(abi::FAULT_TIMEOUT, suspect, missing);
+        self.judge.report_timeout(&if silent.is_empty() { vec![suspect] } else { silent });
         false
     }
 
@@ -289,21 +233,6 @@ impl<'a> Link<'a> {
 
     fn suspect(&self) -> Option<usize> {
         (self.word(self.job.me(), SUSPECT, 0).load(Relaxed) as usize).checked_sub(1)
-    }
-
-    /// Keeps the first report of its class.
-    pub(super) fn report(&self, fault: abi::Fault, rank: usize, details: [i64; 4]) {
-        let class = match fault {
-            ..=abi::FAULT_MASKED => abi::CLASS_FATAL,
-            abi::FAULT_BAD_EXPERT => abi::CLASS_SLOT,
-            _ => abi::CLASS_CALL,
-        } as usize;
-        let report = &mut self.job.write::<abi::Report>(self.job.reports, class..class + 1)[0];
-        if report.fault == 0 {
-            let operation = self.job.greeting.term(abi::TERM_OPERATION);
-            let (fault, rank) = (fault.into(), rank as u32);
-            *report = abi::Report { fault, epoch: self.epoch, operation, rank, details };
-        }
     }
 
     fn word(&self, rank: usize, offset: usize, index: usize) -> &AtomicU64 {

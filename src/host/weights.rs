@@ -1,7 +1,6 @@
 //! Brings one f32 for each slot home, along the entries of the outbox.
 
 use super::Job;
-use super::plan::value_index;
 use super::signal::Link;
 use crate::abi;
 
@@ -11,7 +10,7 @@ pub(super) fn send(link: &Link<'_>) {
     for (home, (source, next)) in sources.iter().zip(&sources[1..]).enumerate() {
         for index in source.first_entry as usize..next.first_entry as usize {
             let entry = job.get(job.plan.entries, index);
-            send_one(link, home, index, job.get(job.rows, value_index(job, &entry)));
+            send_one(link, home, index, job.get(job.rows, job.plan.value_index(&entry)));
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The program, as a user runs it.
 
 mod alone;
+mod domains;
 mod launched;
 #[path = "../support/mpirun.rs"]
 mod mpirun;

@@ -1,7 +1,7 @@
 //! One suite for every backend and every kind of rank, judged by the program's oracle.
 //!
-//! A scenario is what one rank does. The macro below turns each into a test on host threads and
-//! two on GPU threads, and the tests under mpirun go through a protocol's whole list in one job.
+//! A scenario is what one rank does. The macros below run each on host threads, on GPU threads
+//! and under mpirun, in both protocols and across memory domains.
 
 mod checker;
 mod gpu;
@@ -25,111 +25,171 @@ macro_rules! on_threads {
     };
 }
 
+/// Each group of `threads` runs every scenario as a test of its own, and then `any_rank_count` at
+/// other rank counts. Each test of `processes` runs all scenarios in one job.
 macro_rules! suite {
     (
-        $protocol:ident: $rig:expr,
-        scenarios: { $($module:ident: [$($name:ident),* $(,)?]),* $(,)? } $(,)?
+        $suite:ident: $rig:expr,
+        threads: { $($group:ident: $base:expr, $ranks:expr, $counts:tt $(, $mark:meta)?;)* },
+        processes: { $($job:ident: $job_base:expr, $job_ranks:expr $(, $job_mark:meta)?;)* },
+        scenarios: $scenarios:tt $(,)?
     ) => {
-        mod $protocol {
+        mod $suite {
             use super::*;
 
-            const SCENARIOS: &[(&str, Scenario)] =
-                &[$($((stringify!($name), scenarios::$module::$name)),*),*];
-
-            suite!(@threads host_threads, $rig(Rig::HOST), [], [$($($module::$name)*)*]);
-            suite!(@threads gpu_threads, $rig(Rig::GPU), [ignore = "needs a GPU"], [$($($module::$name)*)*]);
-            suite!(@threads gpu_plain_loads, $rig(Rig::PLAIN_LOADS), [ignore = "needs a GPU"], [$($($module::$name)*)*]);
-            on_threads!($rig(Rig::HOST), [], host_seventy_two_ranks, 72, scenarios::shapes::any_rank_count);
-
-            #[test]
-            fn host_mpirun() {
-                $rig(Rig::HOST).on_processes(2, concat!(stringify!($protocol), "::host_mpirun"), SCENARIOS);
-            }
-
-            /// Processes that share a GPU take minutes over this unless MPS is running.
-            #[test]
-            #[ignore = "needs a GPU"]
-            fn gpu_mpirun() {
-                $rig(Rig::GPU).on_processes(4, concat!(stringify!($protocol), "::gpu_mpirun"), SCENARIOS);
-            }
+            $(suite!(@threads $group, $rig($base), $ranks, $counts, [$($mark)?], $scenarios);)*
+            $(
+                #[test]
+                $(#[$job_mark])?
+                fn $job() {
+                    let name = concat!(stringify!($suite), "::", stringify!($job));
+                    $rig($job_base).on_processes($job_ranks, name, suite!(@list $scenarios));
+                }
+            )*
         }
     };
-    (@threads $group:ident, $rig:expr, $marks:tt, [$($module:ident::$name:ident)*]) => {
+    (@list { $($module:ident: [$($name:ident),* $(,)?]),* $(,)? }) => {
+        &[$($((stringify!($name), scenarios::$module::$name as Scenario)),*),*]
+    };
+    (
+        @threads $group:ident, $rig:expr, $ranks:expr, [$($label:ident = $count:expr),*], $marks:tt,
+        { $($module:ident: [$($name:ident),* $(,)?]),* $(,)? }
+    ) => {
         mod $group {
             use super::*;
-            $(on_threads!($rig, $marks, $name, RANKS, scenarios::$module::$name);)*
-            on_threads!($rig, $marks, one_rank, 1, scenarios::shapes::any_rank_count);
-            on_threads!($rig, $marks, two_ranks, 2, scenarios::shapes::any_rank_count);
-            on_threads!($rig, $marks, six_ranks, 6, scenarios::shapes::any_rank_count);
-            on_threads!($rig, $marks, eight_ranks, 8, scenarios::shapes::any_rank_count);
-            on_threads!($rig, $marks, twelve_ranks, 12, scenarios::shapes::any_rank_count);
+            $($(on_threads!($rig, $marks, $name, $ranks, scenarios::$module::$name);)*)*
+            $(on_threads!($rig, $marks, $label, $count, scenarios::shapes::any_rank_count);)*
         }
     };
 }
 
+/// The ways in which a protocol runs in one memory domain.
+macro_rules! in_one_domain {
+    ($suite:ident: $rig:expr, $(also: $plain:ident,)? scenarios: $scenarios:tt $(,)?) => {
+        suite! {
+            $suite: $rig,
+            threads: {
+                host_threads: Rig::HOST, RANKS,
+                    [one_rank = 1, two_ranks = 2, six_ranks = 6, eight_ranks = 8, twelve_ranks = 12, seventy_two_ranks = 72];
+                gpu_threads: Rig::GPU, RANKS,
+                    [one_rank = 1, two_ranks = 2, six_ranks = 6, eight_ranks = 8, twelve_ranks = 12], ignore = "needs a GPU";
+                $($plain: Rig::PLAIN_LOADS, RANKS, [one_rank = 1, eight_ranks = 8], ignore = "needs a GPU";)?
+            },
+            processes: {
+                host_mpirun: Rig::HOST, 2;
+                gpu_mpirun: Rig::GPU, 4, ignore = "needs a GPU, and MPS to be quick";
+            },
+            scenarios: $scenarios
+        }
+    };
+}
+
+/// Adds the scenarios that hold in any topology to a suite's own.
+macro_rules! with_common_scenarios {
+    ($suite:ident! { $($head:tt)* } { $($own:tt)* }) => {
+        $suite! { $($head)* scenarios: {
+            $($own)*
+            shapes: [
+                any_rank_count,
+                hidden_sizes,
+                topk_values,
+                expert_counts,
+                uneven_and_zero_tokens,
+                all_tokens_to_one_rank,
+                repeated_ids,
+                masked_slots_with_nan_weights,
+                aligned_experts,
+                experts_at_a_fixed_capacity,
+            ],
+            payloads: [
+                every_float_type,
+                every_bit_pattern,
+                special_values_in_sums,
+                every_sum_option,
+                opaque_rows_with_any_scales,
+                scales_by_expert,
+                fused_quantisation,
+                fused_quantisation_of_edge_blocks,
+            ],
+            memory: [
+                any_mix_of_shared_and_ordinary,
+                scales_apart_from_their_rows,
+                registered_memory,
+                a_grown_heap,
+                a_heap_of_the_caller,
+                a_ring_that_wraps,
+                staging_is_bounded,
+            ],
+            plans: [
+                a_short_row_budget,
+                a_short_output,
+                a_short_expert_capacity,
+                exact_allocation,
+                the_worst_case_is_enough,
+                hundreds_of_live_plans,
+                a_plan_routed_again,
+                foreign_and_unrouted_plans,
+            ],
+            order: [
+                calls_back_to_back_with_slow_ranks,
+                sm_budgets_that_differ,
+                dot_products_are_reproducible,
+            ],
+            faults: [
+                ids_out_of_range,
+                bad_arguments,
+                configs_that_differ,
+                calls_that_differ,
+                a_late_rank,
+                an_absent_rank,
+            ],
+            random: [random_steps],
+        }}
+    };
+}
+
+with_common_scenarios! {
+    in_one_domain! { throughput: std::convert::identity, also: gpu_plain_loads, }
+    { masks: [a_masked_rank_is_left_out, survivors_regroup_after_a_timeout], }
+}
+
+with_common_scenarios! {
+    suite! {
+        two_nodes: Rig::two_nodes,
+        threads: {
+            host_threads: Rig::HOST, 4, [two_ranks = 2, twelve_ranks = 12];
+            gpu_threads: Rig::GPU, 8, [], ignore = "needs a GPU";
+        },
+        processes: {},
+    }
+    { domains: [a_chunk_at_a_time, what_needs_one_domain_is_refused], }
+}
+
+with_common_scenarios! {
+    suite! {
+        no_local: Rig::no_local,
+        threads: { gpu_threads: Rig::GPU, 8, [], ignore = "needs a GPU"; },
+        processes: {},
+    }
+    { domains: [a_chunk_at_a_time], }
+}
+
 suite! {
-    throughput: std::convert::identity,
+    over_mpi: Rig::two_nodes,
+    threads: {},
+    processes: {
+        host_mpirun: Rig::HOST, 4;
+        gpu_mpirun: Rig::GPU, 4, ignore = "needs a GPU, and MPS to be quick";
+    },
     scenarios: {
-        shapes: [
-            any_rank_count,
-            hidden_sizes,
-            topk_values,
-            expert_counts,
-            uneven_and_zero_tokens,
-            all_tokens_to_one_rank,
-            repeated_ids,
-            masked_slots_with_nan_weights,
-            aligned_experts,
-            experts_at_a_fixed_capacity,
-        ],
-        payloads: [
-            every_float_type,
-            every_bit_pattern,
-            special_values_in_sums,
-            every_sum_option,
-            opaque_rows_with_any_scales,
-            scales_by_expert,
-            fused_quantisation,
-            fused_quantisation_of_edge_blocks,
-        ],
-        memory: [
-            any_mix_of_shared_and_ordinary,
-            scales_apart_from_their_rows,
-            registered_memory,
-            a_grown_heap,
-            a_heap_of_the_caller,
-            a_ring_that_wraps,
-            staging_is_bounded,
-        ],
-        plans: [
-            a_short_row_budget,
-            a_short_output,
-            a_short_expert_capacity,
-            exact_allocation,
-            the_worst_case_is_enough,
-            hundreds_of_live_plans,
-            a_plan_routed_again,
-            foreign_and_unrouted_plans,
-        ],
-        order: [
-            calls_back_to_back_with_slow_ranks,
-            sm_budgets_that_differ,
-            dot_products_are_reproducible,
-        ],
-        faults: [
-            ids_out_of_range,
-            bad_arguments,
-            configs_that_differ,
-            calls_that_differ,
-            a_late_rank,
-            an_absent_rank,
-        ],
-        masks: [a_masked_rank_is_left_out, survivors_regroup_after_a_timeout],
-        random: [random_steps],
+        shapes: [any_rank_count, uneven_and_zero_tokens],
+        domains: [a_chunk_at_a_time],
+        plans: [a_short_row_budget],
+        faults: [an_absent_rank],
     },
 }
 
-suite! {
+in_one_domain! {
     latency: Rig::latency,
     scenarios: {
         decode: [

@@ -54,7 +54,9 @@ pub fn run(team: &Team, job: &Job, repeats: Option<usize>) -> Result<()> {
             None => *measured.insert(Machine::measure(team, buffer, report)?),
         };
         let seconds = match buffer.location().clone() {
-            Location::Cuda(gpu) if trial.workload.case.op == Op::RoundTrip => {
+            Location::Cuda(gpu)
+                if trial.workload.case.op == Op::RoundTrip && sweep::domain_count(buffer) == 1 =>
+            {
                 graph::seconds_per_call(team, &gpu, buffer, trial, repeats)?
             }
             _ => seconds_per_call(team, repeats, |calls| {

@@ -12,7 +12,7 @@ use crate::failure::{Failure, Result};
 use crate::job::{Case, Job};
 use crate::report::{Column, Record, Report};
 use crate::team::Team;
-use crate::trial::Trial;
+use crate::trial::{Moved, Trial};
 use crate::workload::Workload;
 
 /// The heap rounds up a configuration's tensors by less than this together.
@@ -25,8 +25,11 @@ pub fn run(
     columns: &[Column],
     mut measure: impl FnMut(&mut Buffer, &mut Trial, &Report) -> Result<Record>,
 ) -> Result<()> {
-    let workload = |case| Workload::new(job, case, team.rank());
-    let mut workloads: Vec<_> = job.cases.iter().map(workload).collect();
+    let workloads_in = |domains: &[usize]| -> Vec<_> {
+        job.cases.iter().map(|case| Workload::new(job, case, team.rank(), domains)).collect()
+    };
+    // Their sizes do not depend on the domains, which only a buffer knows.
+    let mut workloads = workloads_in(&[]);
     let shared = workloads.iter().filter(|_| job.memories.contains(&RowMemory::Shared));
     let own_heap = shared.map(|work| work.expert_bytes() + HEAP_SLACK).max().unwrap_or(0);
     let heap_bytes = team.gather(own_heap)?.into_iter().max().unwrap_or(0);
@@ -39,6 +42,7 @@ pub fn run(
         team.barrier()?;
         let mut buffer = Buffer::new(team.group, &config)?;
         if pass == 0 {
+            workloads = workloads_in(buffer.domains());
             report.begin(&title(team, job, &buffer))?;
         }
         for workload in &mut workloads {
@@ -50,8 +54,8 @@ pub fn run(
                 }
                 let mut run = || {
                     let mut trial = Trial::new(&mut buffer, workload, memory.into())?;
-                    let remote_bytes = trial.check(team, &mut buffer)?;
-                    let mut record = describe(job, &buffer, workload, memory, remote_bytes);
+                    let moved = trial.check(team, &mut buffer)?;
+                    let mut record = describe(job, &buffer, workload, memory, moved);
                     record.extend(measure(&mut buffer, &mut trial, &report)?);
                     Ok(record)
                 };
@@ -88,6 +92,10 @@ fn check_host_memory(team: &Team, job: &Job, workloads: &[Workload]) -> Result<(
     }
 }
 
+pub fn domain_count(buffer: &Buffer) -> usize {
+    buffer.domains().iter().max().map_or(1, |last| last + 1)
+}
+
 fn device_name(buffer: &Buffer) -> &str {
     match buffer.location() {
         Location::Cuda(device) => device.name(),
@@ -96,8 +104,10 @@ fn device_name(buffer: &Buffer) -> &str {
 }
 
 fn title(team: &Team, job: &Job, buffer: &Buffer) -> String {
+    let count = domain_count(buffer);
+    let domains = if count > 1 { format!(" in {count} memory domains") } else { String::new() };
     format!(
-        "{} backend on {}, {} handles, {} mode, {} ranks as {}; hidden {}, top-{} of {} experts",
+        "{} backend on {}, {} handles, {} mode, {} ranks as {}{domains}; hidden {}, top-{} of {} experts",
         buffer.backend(),
         device_name(buffer),
         buffer.handle_kind(),
@@ -121,10 +131,13 @@ fn describe(
     buffer: &Buffer,
     workload: &Workload,
     memory: RowMemory,
-    remote_bytes: u64,
+    Moved { remote_bytes, network_bytes }: Moved,
 ) -> Record {
-    let (case, minimum) = (&workload.case, workload.min_remote_bytes());
-    let of_minimum = (minimum > 0).then(|| remote_bytes as f64 / minimum as f64);
+    let (case, row_bytes) = (&workload.case, workload.crossing_row_bytes());
+    // Across domains, what moves within one depends on where its tokens enter.
+    let minimum = (domain_count(buffer) == 1).then(|| case.placement.remote_rows() * row_bytes);
+    let of_minimum =
+        minimum.filter(|&bytes| bytes > 0).map(|bytes| remote_bytes as f64 / bytes as f64);
     vec![
         ("op", json!(spelling(case.op))),
         ("layout", json!(spelling(case.layout))),
@@ -145,6 +158,9 @@ fn describe(
         ("remote_bytes", json!(remote_bytes)),
         ("min_remote_bytes", json!(minimum)),
         ("remote_of_min", json!(of_minimum)),
+        ("domains", json!(domain_count(buffer))),
+        ("network_bytes", json!(network_bytes)),
+        ("min_network_bytes", json!(case.placement.crossing_rows(buffer.domains()) * row_bytes)),
         ("check", json!("ok")),
     ]
 }

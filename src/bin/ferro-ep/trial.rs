@@ -17,6 +17,13 @@ pub struct Trial<'a> {
     legs: Vec<Leg<'a>>,
 }
 
+/// Rows and scales, within memory domains and between them.
+#[derive(Clone, Copy)]
+pub struct Moved {
+    pub remote_bytes: u64,
+    pub network_bytes: u64,
+}
+
 /// The tensors of one call.
 struct Leg<'a> {
     workload: &'a Workload,
@@ -43,9 +50,8 @@ impl<'a> Trial<'a> {
         })
     }
 
-    /// Runs the operation once and judges all that it wrote. Returns the bytes that crossed
-    /// between ranks, over the whole job.
-    pub fn check(&mut self, team: &Team, buffer: &mut Buffer) -> Result<u64> {
+    /// Runs the operation once and judges all that it wrote. Returns what moved in the whole job.
+    pub fn check(&mut self, team: &Team, buffer: &mut Buffer) -> Result<Moved> {
         if self.workload.case.op == Op::Combine {
             team.barrier()?;
             let routing = Routing::new(self.ids.view()).weights(self.weights.view());
@@ -53,14 +59,18 @@ impl<'a> Trial<'a> {
             buffer.synchronize()?;
             team.barrier()?;
         }
-        let before = buffer.remote_bytes()?;
+        let before = [buffer.remote_bytes()?, buffer.network_bytes()];
         team.barrier()?;
         self.enqueue(buffer)?;
         buffer.synchronize()?;
         team.barrier()?;
 
         self.verify(buffer)?;
-        Ok(team.gather(buffer.remote_bytes()? - before)?.iter().sum())
+        let moved =
+            team.gather([buffer.remote_bytes()? - before[0], buffer.network_bytes() - before[1]])?;
+        let [remote_bytes, network_bytes] =
+            [0, 1].map(|kind| moved.iter().map(|own| own[kind]).sum());
+        Ok(Moved { remote_bytes, network_bytes })
     }
 
     /// Judges what the last run wrote. Local.

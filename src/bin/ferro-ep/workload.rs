@@ -47,7 +47,7 @@ pub struct Workload {
 }
 
 impl Workload {
-    pub fn new(job: &Job, case: &Case, rank: usize) -> Self {
+    pub fn new(job: &Job, case: &Case, rank: usize, domains: &[usize]) -> Self {
         let (placement, tokens) = (&case.placement, case.placement.routes.tokens());
         let dtype = match case.payload {
             Payload::Bf16 | Payload::Fp8Fused => DType::Bf16,
@@ -60,7 +60,7 @@ impl Workload {
             let weighted = case.layout == RowOrder::Expert;
             let weights = weighted.then(|| placement.routes.weights[rank].clone());
             let input = Scaled { data: rows[rank].clone(), scales: None };
-            let recipe = sum::Recipe { weights, ..Default::default() };
+            let recipe = sum::Recipe { weights, domains: domains.to_vec(), ..Default::default() };
             let expected =
                 Scaled { data: sum::combined(placement, rank, rows, recipe), scales: None };
             return Self { case: case.clone(), input, expected, back: None };
@@ -80,7 +80,12 @@ impl Workload {
         let expected = Scaled { data: received(data), scales: scales.map(received) };
         let back = (case.op == Op::RoundTrip).then(|| {
             let payload = if case.payload.is_fp8() { Payload::Bf16 } else { case.payload };
-            Box::new(Self::new(job, &Case { op: Op::Combine, payload, ..case.clone() }, rank))
+            Box::new(Self::new(
+                job,
+                &Case { op: Op::Combine, payload, ..case.clone() },
+                rank,
+                domains,
+            ))
         });
         Self { case: case.clone(), input, expected, back }
     }
@@ -119,9 +124,8 @@ impl Workload {
         self.legs().map(|leg| leg.input.bytes() + leg.expected.bytes()).sum()
     }
 
-    /// The fewest bytes that can cross between ranks, over the whole job.
-    pub fn min_remote_bytes(&self) -> usize {
-        let row_bytes: usize = self.legs().map(|leg| leg.expert_side().row_bytes()).sum();
-        self.case.placement.remote_rows() * row_bytes
+    /// What crosses for a token that goes to one other rank or domain.
+    pub fn crossing_row_bytes(&self) -> usize {
+        self.legs().map(|leg| leg.expert_side().row_bytes()).sum()
     }
 }

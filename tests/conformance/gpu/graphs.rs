@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::CUgraphInstantiate_flags;
 use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
 use cudarc::driver::{CudaGraph, CudaStream};
-use ferro_ep::{Buffer, Error};
+use ferro_ep::{Buffer, DType, Error, Memory};
 
 use super::new_stream;
 use crate::RANKS;
@@ -182,6 +182,26 @@ fn every_replay_reports_a_short_budget() {
                 prepared.check_nothing_written(station);
                 step.run(station);
             }
+        });
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_call_across_domains_is_refused_and_the_capture_survives() {
+    Rig::GPU.no_local().on_threads(2, |rank| {
+        with_stream(rank, |station, stream| {
+            let mut prepared = Prepared::new(station, &Step::default());
+            let [from, mut to] =
+                [0, 1].map(|_| station.buffer.alloc([1, 1], DType::U8, Memory::Ordinary).unwrap());
+            capture(station, stream, |buffer| {
+                assert_says(
+                    prepared.enqueue(buffer, Call::Dispatch),
+                    &["memory domains", "capture"],
+                );
+                buffer.copy(from.view(), to.view_mut())
+            });
+            prepared.run(station);
         });
     });
 }

@@ -87,7 +87,7 @@ fn expert_rows_past_4_gib() {
 #[test]
 #[ignore = "needs a GPU"]
 fn tokens_past_4_gib() {
-    for rig in [Rig::GPU, Rig::PLAIN_LOADS] {
+    for rig in [Rig::GPU, Rig::PLAIN_LOADS, Rig::GPU.no_local()] {
         rig.on_threads(2, |rank| round_trip(rank, Layout::Compact, [ROWS_IN_4_GIB + 300, 5], 1));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferro_ep::DType;
+use ferro_ep::{Buffer, DType};
 
 use super::prepared::Call;
 use super::step::{Payload, Step, Weighting};
@@ -34,7 +34,8 @@ pub struct Tables {
 }
 
 impl Tables {
-    pub fn new(step: &Step, placement: &Arc<Placement>, rank: usize) -> Self {
+    pub fn new(step: &Step, placement: &Arc<Placement>, buffer: &Buffer) -> Self {
+        let rank = buffer.rank();
         let (seed, routes) = (Seed(step.seed), &placement.routes);
         let (tokens, rows) = (routes.tokens(), placement.row_counts());
         let floats =
@@ -71,6 +72,7 @@ impl Tables {
             unsummed: travels_unsummed(step),
             in_rank_order: step.in_rank_order,
             biases: biases.clone(),
+            domains: buffer.domains().to_vec(),
         };
 
         let grad_outputs = floats(seed.named("gradients"), &tokens);
@@ -108,23 +110,32 @@ fn travels_unsummed(step: &Step) -> bool {
     step.layout != Layout::Compact && (step.unsummed || step.weighting == Weighting::OfCall)
 }
 
-/// The fewest bytes of rows and scales that `call` can move between ranks.
-pub fn remote_bytes(step: &Step, placement: &Placement, tables: &Tables, call: Call) -> usize {
+/// The fewest bytes of rows and scales that `call` can move between ranks, or between `domains` if
+/// there are several.
+pub fn crossing_bytes(
+    step: &Step,
+    placement: &Placement,
+    tables: &Tables,
+    call: Call,
+    domains: Option<&[usize]>,
+) -> usize {
     let float_row = tables.combined.row_bytes();
+    let rows =
+        domains.map_or_else(|| placement.remote_rows(), |domains| placement.crossing_rows(domains));
     match call {
         Call::Route | Call::CombineWeights => 0,
         Call::Dispatch | Call::DispatchPlanned => {
             let scales = tables.received_scales.as_ref().map_or(0, Table::row_bytes);
-            placement.remote_rows() * (tables.received.row_bytes() + scales)
+            rows * (tables.received.row_bytes() + scales)
         }
-        Call::Combine if travels_unsummed(step) => {
+        Call::Combine if travels_unsummed(step) && domains.is_none() => {
             let remote_slots = |(source, targets): (usize, &Vec<Option<_>>)| {
                 let ranks = targets.iter().flatten().map(|target: &Target| target.rank);
                 ranks.filter(|&rank| rank != source).count()
             };
             placement.targets.iter().enumerate().map(remote_slots).sum::<usize>() * float_row
         }
-        Call::Combine | Call::CombineBackward => placement.remote_rows() * float_row,
+        Call::Combine | Call::CombineBackward => rows * float_row,
     }
 }
 

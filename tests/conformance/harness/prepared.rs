@@ -54,7 +54,7 @@ impl Prepared {
     pub fn new(station: &mut Station, step: &Step) -> Self {
         let (rank, ranks, mark) = (station.rank.index(), station.rank.count(), station.mark());
         let placement = Placement::new(step.surviving_routes(ranks), step.layout);
-        let tables = Tables::new(step, &placement, rank);
+        let tables = Tables::new(step, &placement, &station.buffer);
         let (spec, tokens) = (placement.spec(rank), placement.routes.tokens());
         let rows = match step.room {
             Room::Spare(spare) => placement.row_counts()[rank] + spare,
@@ -145,7 +145,7 @@ impl Prepared {
             targets,
         };
         self.tables.combined =
-            Tables::new(&self.step, &Arc::new(thinned), station.rank.index()).combined;
+            Tables::new(&self.step, &Arc::new(thinned), &station.buffer).combined;
     }
 
     /// The calls of a forward and a backward pass.
@@ -165,12 +165,19 @@ impl Prepared {
 
     /// Makes one call, and checks its results and the bytes that it moved between ranks.
     pub fn run_call(&mut self, station: &mut Station, call: Call) {
-        let before = station.buffer.remote_bytes().unwrap();
+        let domains = station.buffer.domains().to_vec();
+        let domains = domains.contains(&1).then_some(&domains[..]);
+        let crossed = |buffer: &mut Buffer| match domains {
+            Some(_) => buffer.network_bytes(),
+            None => buffer.remote_bytes().unwrap(),
+        };
+        let before = crossed(&mut station.buffer);
         let outcome = station.together(|buffer| self.enqueue(buffer, call));
         outcome.unwrap_or_else(|error| panic!("{call:?} failed: {error}"));
         self.check(station, call);
-        let moved = station.rank.sum(station.buffer.remote_bytes().unwrap() - before);
-        let least = expected::remote_bytes(&self.step, &self.placement, &self.tables, call);
+        let moved = station.rank.sum(crossed(&mut station.buffer) - before);
+        let least =
+            expected::crossing_bytes(&self.step, &self.placement, &self.tables, call, domains);
         assert_eq!(moved, least as u64, "bytes between ranks in {call:?}");
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{env, thread};
 
 use ferro_ep::group::{Bootstrap, MpiGroup, ThreadGroup};
-use ferro_ep::memory::Device;
+use ferro_ep::memory::{Device, Topology};
 use ferro_ep::{Backend, Buffer, Config, ConfigBuilder, Mode};
 
 use super::mpirun::mpirun;
@@ -25,16 +25,31 @@ pub struct Rig {
     pub backend: Backend,
     pub mode: Mode,
     plain_loads: bool,
+    /// For a rank count.
+    topology: fn(usize) -> Topology,
 }
 
 impl Rig {
-    pub const HOST: Self =
-        Self { backend: Backend::Host, mode: Mode::Throughput, plain_loads: false };
+    pub const HOST: Self = Self {
+        backend: Backend::Host,
+        mode: Mode::Throughput,
+        plain_loads: false,
+        topology: |_| Topology::Real,
+    };
     pub const GPU: Self = Self { backend: Backend::Cuda, ..Self::HOST };
     pub const PLAIN_LOADS: Self = Self { plain_loads: true, ..Self::GPU };
 
     pub const fn latency(self) -> Self {
         Self { mode: Mode::Latency, ..self }
+    }
+
+    /// Two memory domains, which takes an even rank count.
+    pub const fn two_nodes(self) -> Self {
+        Self { topology: |ranks| Topology::VirtualNodes(ranks / 2), ..self }
+    }
+
+    pub const fn no_local(self) -> Self {
+        Self { topology: |_| Topology::NoLocal, ..self }
     }
 
     pub fn on_threads(self, ranks: usize, scenario: Scenario) {
@@ -130,6 +145,7 @@ impl<'a> Rank<'a> {
             .backend(self.rig.backend)
             .mode(self.rig.mode)
             .plain_loads(self.rig.plain_loads)
+            .topology((self.rig.topology)(self.count()))
             .heap_bytes(self.arena_bytes())
             .timeout(Duration::from_secs(if on_gpu { 5 } else { 60 }))
     }

@@ -1,6 +1,7 @@
 //! What each rank does in each test. All but `any_rank_count` need at least two ranks.
 
 pub mod decode;
+pub mod domains;
 pub mod faults;
 pub mod masks;
 pub mod memory;

@@ -148,11 +148,17 @@ impl Placement {
 
     /// The fewest rows that can cross between ranks: one for each token and other rank it names.
     pub fn remote_rows(&self) -> usize {
-        let of_token = |source, slots: &[Option<Target>]| {
-            let mut ranks: Vec<_> = slots.iter().flatten().map(|target| target.rank).collect();
-            ranks.sort_unstable();
-            ranks.dedup();
-            ranks.iter().filter(|&&rank| rank != source).count()
+        self.crossing_rows(&(0..self.inboxes.len()).collect::<Vec<_>>())
+    }
+
+    /// One row for each token and other domain that it names, given each rank's domain.
+    pub fn crossing_rows(&self, domains: &[usize]) -> usize {
+        let of_token = |source: usize, slots: &[Option<Target>]| {
+            let mut named: Vec<_> =
+                slots.iter().flatten().map(|target| domains[target.rank]).collect();
+            named.sort_unstable();
+            named.dedup();
+            named.iter().filter(|&&domain| domain != domains[source]).count()
         };
         let of_rank = |(source, targets): (usize, &Vec<_>)| -> usize {
             targets.chunks(self.routes.topk).map(|slots| of_token(source, slots)).sum()

@@ -13,6 +13,8 @@ pub struct Recipe {
     pub unsummed: bool,
     pub in_rank_order: bool,
     pub biases: Vec<Table>,
+    /// Each rank's memory domain, if there are several.
+    pub domains: Vec<usize>,
 }
 
 /// The output of `rank`, when each rank combines its table of `rows`.
@@ -26,36 +28,68 @@ pub fn combined(
     let (dtype, hidden, topk) = (rows[rank].dtype, rows[rank].columns, placement.routes.topk);
     Table::from_floats(dtype, [placement.routes.tokens()[rank], hidden], move |token| {
         let weight = |index: usize| recipe.weights.as_ref().map_or(1.0, |weights| weights[index]);
-        let mut slots: Vec<(Target, f32)> = (token * topk..(token + 1) * topk)
+        let slots: Vec<(Target, f32)> = (token * topk..(token + 1) * topk)
             .filter_map(|index| Some((placement.targets[rank][index]?, weight(index))))
             .collect();
-        if recipe.in_rank_order {
-            slots.sort_by_key(|(target, _)| target.rank);
-        }
         let row = |target: &Target| rows[target.rank].floats(target.row);
+        let rounded = |sum: Vec<f32>| {
+            let mut bytes = vec![0; hidden * dtype.size()];
+            encode(dtype, &sum, &mut bytes);
+            decode(dtype, &bytes)
+        };
+        let add_terms = |sum: &mut [f32], mut slots: Vec<(Target, f32)>| {
+            if recipe.in_rank_order {
+                slots.sort_by_key(|(target, _)| target.rank);
+            }
+            let apart = recipe.unsummed && placement.layout != Layout::Compact;
+            for group in
+                groups(&slots, |position, target| if apart { position } else { target.rank })
+            {
+                match (placement.layout, &group[..]) {
+                    (Layout::Compact, _) => add(sum, 1.0, &row(&group[0].0)),
+                    (_, [(target, weight)]) => add(sum, *weight, &row(target)),
+                    _ => {
+                        let mut partial = vec![0.0; hidden];
+                        group
+                            .iter()
+                            .for_each(|(target, weight)| add(&mut partial, *weight, &row(target)));
+                        add(sum, 1.0, &rounded(partial));
+                    }
+                }
+            }
+        };
 
         let mut sum = vec![0.0; hidden];
         recipe.biases.iter().for_each(|bias| add(&mut sum, 1.0, &bias.floats(token)));
-        for (position, (target, weight)) in slots.iter().enumerate() {
-            let on_same_rank = |(other, _): &&(Target, f32)| other.rank == target.rank;
-            let is_last = !slots[position + 1..].iter().any(|slot| on_same_rank(&slot));
-            let group: Vec<_> = slots.iter().filter(on_same_rank).collect();
-            if placement.layout == Layout::Compact {
-                if is_last {
-                    add(&mut sum, 1.0, &row(target));
-                }
-            } else if recipe.unsummed || group.len() == 1 {
-                add(&mut sum, *weight, &row(target));
-            } else if is_last {
-                let (mut partial, mut rounded) =
-                    (vec![0.0; hidden], vec![0; hidden * dtype.size()]);
-                group.iter().for_each(|(target, weight)| add(&mut partial, *weight, &row(target)));
-                encode(dtype, &partial, &mut rounded);
-                add(&mut sum, 1.0, &decode(dtype, &rounded));
-            }
+        if recipe.domains.iter().all(|&domain| domain == 0) {
+            add_terms(&mut sum, slots);
+            return sum;
+        }
+        for group in groups(&slots, |_, target| recipe.domains[target.rank]) {
+            let mut partial = vec![0.0; hidden];
+            add_terms(&mut partial, group);
+            add(&mut sum, 1.0, &rounded(partial));
         }
         sum
     })
+}
+
+/// The slots of each `key`, in the order of each key's last slot.
+fn groups(
+    slots: &[(Target, f32)],
+    key: impl Fn(usize, &Target) -> usize,
+) -> Vec<Vec<(Target, f32)>> {
+    let keys: Vec<_> =
+        slots.iter().enumerate().map(|(position, (target, _))| key(position, target)).collect();
+    let lasts =
+        (0..slots.len()).filter(|&position| !keys[position + 1..].contains(&keys[position]));
+    let with_key_of = |last: usize| {
+        (0..=last)
+            .filter(|&position| keys[position] == keys[last])
+            .map(|position| slots[position])
+            .collect()
+    };
+    lasts.map(with_key_of).collect()
 }
 
 fn add(sum: &mut [f32], weight: f32, term: &[f32]) {

@@ -14,13 +14,13 @@ use crate::host;
 use crate::memory::Location;
 use crate::tensor::Storage;
 
-pub(super) enum Engine {
+pub(crate) enum Engine {
     Cuda(Box<Cuda>),
     Host,
 }
 
 impl Engine {
-    pub(super) fn new(
+    pub(crate) fn new(
         location: &Location,
         config: &Config,
         budgets_on_device: &[Option<usize>],
@@ -35,7 +35,7 @@ impl Engine {
 
     /// # Safety
     /// Every address in `call` must stay valid for what its operation does, until that ends.
-    pub(super) unsafe fn run(&mut self, call: &abi::Call) -> Result<()> {
+    pub(crate) unsafe fn run(&mut self, call: &abi::Call) -> Result<()> {
         match self {
             // SAFETY: the caller's contract.
             Self::Cuda(cuda) => unsafe { cuda.run(call) },
@@ -47,7 +47,7 @@ impl Engine {
         }
     }
 
-    pub(super) fn alloc(&mut self, bytes: usize) -> Result<(u64, Storage)> {
+    pub(crate) fn alloc(&mut self, bytes: usize) -> Result<(u64, Storage)> {
         match self {
             Self::Cuda(cuda) => cuda.queue.alloc(bytes),
             Self::Host => host::alloc(bytes),
@@ -56,14 +56,14 @@ impl Engine {
 
     /// # Safety
     /// The range must be the backend's memory, writable until the stream gets there.
-    pub(super) unsafe fn zero(&mut self, address: u64, bytes: usize) -> Result<()> {
+    pub(crate) unsafe fn zero(&mut self, address: u64, bytes: usize) -> Result<()> {
         // SAFETY: the caller's contract.
         unsafe { self.fill(address, 0, bytes) }
     }
 
     /// # Safety
     /// As for [`zero`](Self::zero).
-    pub(super) unsafe fn fill(&mut self, address: u64, byte: u8, bytes: usize) -> Result<()> {
+    pub(crate) unsafe fn fill(&mut self, address: u64, byte: u8, bytes: usize) -> Result<()> {
         match self {
             // SAFETY: the caller's contract.
             Self::Cuda(cuda) => unsafe { cuda.queue.fill(address, byte, bytes) },
@@ -79,7 +79,7 @@ impl Engine {
     ///
     /// # Safety
     /// `attendance` must be that word of a mapped window.
-    pub(super) unsafe fn expel(&mut self, attendance: u64) -> Result<()> {
+    pub(crate) unsafe fn expel(&mut self, attendance: u64) -> Result<()> {
         let (byte, bit) = (abi::EXPELLED_SHIFT / 8, abi::EXPELLED_SHIFT % 8);
         match self {
             // SAFETY: the caller's contract. No epoch reaches into that byte.
@@ -97,7 +97,7 @@ impl Engine {
 
     /// # Safety
     /// The ranges must be disjoint, and valid until the stream gets there.
-    pub(super) unsafe fn copy(&mut self, to: u64, from: u64, bytes: usize) -> Result<()> {
+    pub(crate) unsafe fn copy(&mut self, to: u64, from: u64, bytes: usize) -> Result<()> {
         match self {
             _ if bytes == 0 => Ok(()),
             // SAFETY: the caller's contract.
@@ -114,7 +114,7 @@ impl Engine {
     ///
     /// # Safety
     /// The ranges must be disjoint and valid.
-    pub(super) unsafe fn copy_now(&mut self, to: u64, from: u64, bytes: usize) -> Result<()> {
+    pub(crate) unsafe fn copy_now(&mut self, to: u64, from: u64, bytes: usize) -> Result<()> {
         // A copy of pageable memory that queued behind a waiting kernel could hold up the
         // driver calls of the very thread that the kernel waits for.
         self.drain()?;
@@ -123,21 +123,28 @@ impl Engine {
         self.drain()
     }
 
-    pub(super) fn drain(&mut self) -> Result<()> {
+    pub(crate) fn drain(&mut self) -> Result<()> {
         match self {
             Self::Cuda(cuda) => cuda.queue.drain(),
             Self::Host => Ok(()),
         }
     }
 
-    pub(super) fn stream(&self) -> Option<RawStream> {
+    pub(crate) fn is_capturing(&self) -> Result<bool> {
+        match self {
+            Self::Cuda(cuda) => cuda.queue.is_capturing(),
+            Self::Host => Ok(false),
+        }
+    }
+
+    pub(crate) fn stream(&self) -> Option<RawStream> {
         match self {
             Self::Cuda(cuda) => Some(cuda.queue.stream()),
             Self::Host => None,
         }
     }
 
-    pub(super) fn stream_owner(&self) -> Option<Arc<CudaStream>> {
+    pub(crate) fn stream_owner(&self) -> Option<Arc<CudaStream>> {
         match self {
             Self::Cuda(cuda) => cuda.queue.stream_owner(),
             Self::Host => None,
@@ -145,14 +152,14 @@ impl Engine {
     }
 
     /// Makes later work on `stream` wait for the calls so far.
-    pub(super) fn precede(&self, stream: Option<&CudaStream>) -> Result<()> {
+    pub(crate) fn precede(&self, stream: Option<&CudaStream>) -> Result<()> {
         match (self, stream) {
             (Self::Cuda(cuda), Some(stream)) => cuda.queue.precede(stream.into()),
             _ => Ok(()),
         }
     }
 
-    pub(super) fn set_stream(
+    pub(crate) fn set_stream(
         &mut self,
         stream: RawStream,
         owner: Option<Arc<CudaStream>>,

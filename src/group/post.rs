@@ -1,0 +1,72 @@
+//! A [`Transport`] between threads, with which one process can try virtual memory domains.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::Duration;
+
+use super::{Message, Transfer, Transport};
+use crate::Result;
+use crate::error::lock;
+
+/// The transport's serial number, the channel, the sender and the receiver.
+type Route = [usize; 4];
+
+/// The messages that a group's threads have sent and not yet received.
+#[derive(Default)]
+pub(super) struct PostOffice {
+    letters: Mutex<HashMap<Route, VecDeque<Vec<u8>>>>,
+    posted: Condvar,
+}
+
+pub(super) struct Post {
+    pub(super) office: Arc<PostOffice>,
+    pub(super) serial: usize,
+    pub(super) rank: usize,
+}
+
+impl Transport for Post {
+    unsafe fn start(
+        &mut self,
+        channel: usize,
+        sends: &[Message],
+        receives: &[Message],
+    ) -> Result<Box<dyn Transfer>> {
+        for message in sends {
+            // SAFETY: the caller leaves the memory to the transport.
+            let bytes = unsafe { std::slice::from_raw_parts(message.address as _, message.bytes) };
+            let (route, letter) = ([self.serial, channel, self.rank, message.peer], bytes.to_vec());
+            lock(&self.office.letters).entry(route).or_default().push_back(letter);
+        }
+        self.office.posted.notify_all();
+        let route = |message: &Message| [self.serial, channel, message.peer, self.rank];
+        let awaited = receives.iter().map(|message| (route(message), *message)).collect();
+        Ok(Box::new(Delivery { office: self.office.clone(), awaited }))
+    }
+}
+
+/// A buffer waits for its transfers in the order in which it started them.
+struct Delivery {
+    office: Arc<PostOffice>,
+    awaited: Vec<(Route, Message)>,
+}
+
+impl Transfer for Delivery {
+    fn wait(self: Box<Self>, timeout: Duration) -> Result<Vec<usize>> {
+        let Self { office, mut awaited } = *self;
+        let collect = |letters: &mut HashMap<Route, VecDeque<Vec<u8>>>| {
+            awaited.retain(|(route, message)| {
+                let Some(letter) = letters.get_mut(route).and_then(VecDeque::pop_front) else {
+                    return true;
+                };
+                let bytes = letter.len().min(message.bytes);
+                // SAFETY: the caller of `start` left the memory to the transport.
+                unsafe { letter.as_ptr().copy_to_nonoverlapping(message.address as _, bytes) };
+                false
+            });
+            !awaited.is_empty()
+        };
+        let waited = office.posted.wait_timeout_while(lock(&office.letters), timeout, collect);
+        drop(waited.unwrap_or_else(PoisonError::into_inner));
+        Ok(awaited.iter().map(|(_, message)| message.peer).collect())
+    }
+}

@@ -1,0 +1,116 @@
+//! Which ranks share memory, and which rank stands in for another in each domain.
+
+/// Where a source's tokens enter a domain.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Entrance {
+    /// The proxy's position among the domain's ranks.
+    pub(super) member: usize,
+    /// Which of the proxy's sources this is. A rank's own tokens are its region 0.
+    pub(super) region: usize,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Domains {
+    pub(super) rank: usize,
+    /// Each rank's domain. They are numbered in the order of their lowest ranks.
+    pub(crate) of_rank: Vec<usize>,
+    members: Vec<Vec<usize>>,
+    /// By domain, then source.
+    entrances: Vec<Vec<Entrance>>,
+}
+
+impl Domains {
+    /// `lowest` has the lowest rank of each rank's domain.
+    pub(crate) fn new(rank: usize, lowest: &[usize]) -> Self {
+        let ranks = 0..lowest.len();
+        let with_lowest =
+            |first: usize| ranks.clone().filter(|&rank| lowest[rank] == first).collect();
+        let members: Vec<Vec<usize>> =
+            ranks.clone().map(with_lowest).filter(|members: &Vec<_>| !members.is_empty()).collect();
+        let mut of_rank = vec![0; lowest.len()];
+        for (domain, members) in members.iter().enumerate() {
+            members.iter().for_each(|&rank| of_rank[rank] = domain);
+        }
+        // Outsiders are dealt out in turn. That spreads the load evenly, and between domains of one
+        // size it pairs ranks of the same position, which usually share a network rail.
+        let entrances_of = |(domain, own): (usize, &Vec<usize>)| {
+            let outsiders = members.iter().flatten().filter(|&&rank| of_rank[rank] != domain);
+            let mut entrances = vec![Entrance::default(); lowest.len()];
+            for (turn, &source) in own.iter().chain(outsiders).enumerate() {
+                entrances[source] = Entrance { member: turn % own.len(), region: turn / own.len() };
+            }
+            entrances
+        };
+        let entrances = members.iter().enumerate().map(entrances_of).collect();
+        Self { rank, of_rank, members, entrances }
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.members.len()
+    }
+
+    /// The ranks of this rank's domain.
+    pub(crate) fn own(&self) -> &[usize] {
+        &self.members[self.own_domain()]
+    }
+
+    pub(super) fn ranks(&self) -> usize {
+        self.of_rank.len()
+    }
+
+    pub(super) fn own_domain(&self) -> usize {
+        self.of_rank[self.rank]
+    }
+
+    /// Where `source`'s tokens enter this rank's domain.
+    pub(super) fn entrance(&self, source: usize) -> Entrance {
+        self.entrances[self.own_domain()][source]
+    }
+
+    /// The rank that takes this rank's tokens into `domain`.
+    pub(super) fn proxy_in(&self, domain: usize) -> usize {
+        self.members[domain][self.entrances[domain][self.rank].member]
+    }
+
+    /// The ranks that a `member` of this rank's domain stands in for, by region.
+    pub(super) fn sources_of(&self, member: usize) -> Vec<usize> {
+        let mut sources: Vec<_> =
+            (0..self.ranks()).filter(|&source| self.entrance(source).member == member).collect();
+        sources.sort_unstable_by_key(|&source| self.entrance(source).region);
+        sources
+    }
+
+    /// The most sources that a rank of this rank's domain has.
+    pub(super) fn regions(&self) -> usize {
+        self.ranks().div_ceil(self.own().len())
+    }
+
+    /// The most rows that any rank stages for one token of a chunk.
+    pub(super) fn rows_per_token(&self, topk: usize) -> usize {
+        let smallest = self.members.iter().map(Vec::len).min().unwrap_or(1);
+        self.ranks().div_ceil(smallest) + topk.min(self.count() - 1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn equal_domains_pair_ranks_of_one_position() {
+        let domains = Domains::new(5, &[0, 0, 0, 3, 3, 3, 6, 6, 6]);
+        assert_eq!([0, 1, 2].map(|domain| domains.proxy_in(domain)), [2, 5, 8]);
+        assert_eq!(domains.sources_of(2), [5, 2, 8]);
+    }
+
+    #[test]
+    fn uneven_and_interleaved_domains_spread_their_sources() {
+        let domains = Domains::new(4, &[0, 1, 0, 3, 1, 0, 0]);
+        assert_eq!((domains.own(), domains.regions()), (&[1, 4][..], 4));
+        assert_eq!(
+            [0, 1].map(|member| domains.sources_of(member)),
+            [vec![1, 0, 5, 3], vec![4, 2, 6]]
+        );
+        assert_eq!([0, 1, 2].map(|domain| domains.proxy_in(domain)), [2, 4, 3]);
+    }
+}

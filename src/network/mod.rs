@@ -1,0 +1,184 @@
+//! Calls across memory domains. The host drives them.
+//!
+//! A plan is the same as in one domain. To move rows, a home packs each token once for every
+//! domain that it names, and sends it to its proxy there. The proxies then make an ordinary call
+//! within their domain, on a plan that already holds the final rows. Combine goes the other way.
+
+mod domains;
+mod memory;
+mod plans;
+mod route;
+mod rows;
+mod wire;
+
+use std::time::Duration;
+
+pub(crate) use self::domains::Domains;
+use self::memory::{Scratch, Solo, Staging, download};
+use self::wire::Wire;
+use crate::abi;
+use crate::config::Config;
+use crate::engine::Engine;
+use crate::error::{Error, Result};
+use crate::group::Transport;
+use crate::host::{Job, Judge, Verdict};
+use crate::memory::Location;
+use crate::report::Mailbox;
+
+/// Long enough for ranks that first had a roll call within their domain.
+const ROLL_CALL: Duration = Duration::from_millis(700);
+
+/// Why a call ends early.
+enum Stop {
+    /// These ranks were waited for in vain, though they may only have been waiting themselves.
+    Lost(Vec<usize>),
+    Failed(Error),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+type Outcome<T = ()> = std::result::Result<T, Stop>;
+
+pub(crate) struct Network {
+    domains: Domains,
+    wire: Wire,
+    staging: Staging,
+    solo: Solo,
+    /// The plans of one call's chunks.
+    scratch: Scratch,
+    /// For the calls within the domain, whose ranks have other numbers.
+    mailbox: Mailbox,
+    calls: u64,
+    sent_bytes: u64,
+}
+
+impl Network {
+    pub(crate) fn new(
+        transport: Box<dyn Transport>,
+        domains: Domains,
+        config: &Config,
+        location: &Location,
+        engine: &mut Engine,
+    ) -> Result<Self> {
+        Ok(Self {
+            staging: Staging::new(
+                &domains,
+                config,
+                location,
+                transport.reaches_gpu_memory(),
+                engine,
+            )?,
+            wire: Wire::new(transport, domains.rank, domains.ranks(), config.timeout),
+            domains,
+            solo: Solo::new(engine)?,
+            scratch: Scratch::default(),
+            mailbox: Mailbox::new(location)?,
+            calls: 0,
+            sent_bytes: 0,
+        })
+    }
+
+    /// Bytes of rows and scales that this rank has sent to other domains.
+    pub(crate) fn sent_bytes(&self) -> u64 {
+        self.sent_bytes
+    }
+
+    pub(crate) fn close(&mut self) {
+        self.wire.close();
+    }
+
+    /// Reports to `mailbox` as the backends do.
+    ///
+    /// # Safety
+    /// Every address in `call` must be valid for what its operation does.
+    pub(crate) unsafe fn run(
+        &mut self,
+        engine: &mut Engine,
+        call: &abi::Call,
+        mailbox: &Mailbox,
+    ) -> Result<()> {
+        if engine.is_capturing()? {
+            return Err(Error::invalid(
+                "a call across memory domains is driven by the host, so no graph can capture it",
+                "make it outside the graph, or keep the expert group in one NVLink domain",
+            ));
+        }
+        self.calls += 1;
+        let call = abi::Call { reports: mailbox.host_address(), ..*call };
+        // SAFETY: of this job's addresses, the judge uses only the mailbox.
+        let job = unsafe { Job::new(&call) };
+        let present = (0..self.domains.ranks()).collect();
+        let mut judge =
+            Judge { job, epoch: self.calls, roster: (0, 0), present, greetings: Vec::new() };
+
+        let outcome = match call.greeting.term(abi::TERM_OPERATION) {
+            // SAFETY: the caller's contract.
+            abi::OP_ROUTE => unsafe { self.route(engine, &mut judge) },
+            // SAFETY: the caller's contract.
+            _ => unsafe { self.run_planned(engine, &mut judge) },
+        };
+        let stop = match outcome {
+            Ok(()) => return Ok(()),
+            // A transport refuses its first message, if any: the call has not begun.
+            Err(Stop::Failed(refusal @ Error::Invalid { .. })) if judge.greetings.is_empty() => {
+                self.calls -= 1;
+                return Err(refusal);
+            }
+            Err(stop) => stop,
+        };
+        self.staging.abandon();
+        let (missing, result) = match stop {
+            Stop::Lost(awaited) => (self.wire.roll_call(ROLL_CALL).unwrap_or(awaited), Ok(())),
+            // The others will miss this rank.
+            Stop::Failed(error) => (vec![self.domains.rank], Err(error)),
+        };
+        judge.report_timeout(&missing);
+        result
+    }
+
+    /// # Safety
+    /// As for [`run`](Self::run).
+    unsafe fn run_planned(&mut self, engine: &mut Engine, judge: &mut Judge<'_>) -> Outcome {
+        let call = *judge.job;
+        // SAFETY: the caller's contract.
+        let header: abi::PlanHeader = unsafe { download(engine, call.plan.header, 1) }?[0];
+        if !self.hear(judge, judge.planned_greeting(&header))? {
+            return Ok(());
+        }
+        // SAFETY: the caller's contract, and all ranks have found their plans routed.
+        unsafe {
+            let plan = plans::Routed::download(engine, &call, header)?;
+            let longest = judge.greetings.iter().map(|theirs| theirs.tokens).max().unwrap_or(0);
+            match call.greeting.term(abi::TERM_OPERATION) {
+                abi::OP_DISPATCH => self.dispatch(engine, &call, &plan, longest),
+                abi::OP_COMBINE => self.combine(engine, &call, plan, longest),
+                abi::OP_COMBINE_BACKWARD => self.combine_backward(engine, &call, &plan, longest),
+                _ => {
+                    let values = plan.header.rows as usize * call.plan.weights_per_row() as usize;
+                    let values = download(engine, call.rows, values)?;
+                    self.send_weights_home(engine, &call, &plan, &values)
+                }
+            }
+        }
+    }
+
+    /// Exchanges greetings, and says whether the call proceeds.
+    fn hear(&mut self, judge: &mut Judge<'_>, greeting: abi::Greeting) -> Outcome<bool> {
+        judge.greetings = self.wire.all_gather(&[greeting])?;
+        Ok(matches!(judge.verdict(), Verdict::Proceed))
+    }
+
+    /// Waits for the calls within the domain.
+    fn drain(&mut self, engine: &mut Engine) -> Outcome {
+        engine.drain()?;
+        let Some(report) = self.mailbox.fatal() else { return Ok(()) };
+        let members = self.domains.own();
+        Err(Stop::Lost(
+            report.missing().filter_map(|member| members.get(member).copied()).collect(),
+        ))
+    }
+}

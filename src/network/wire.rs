@@ -1,0 +1,111 @@
+//! Exchanges over a [`Transport`], each with a deadline.
+
+use std::mem;
+use std::time::Duration;
+
+use super::{Outcome, Stop};
+use crate::group::{Message, Transfer, Transport};
+
+const CALLS: usize = 0;
+/// Apart from the calls, which may have left messages behind.
+const ROLL_CALL: usize = 1;
+
+pub(super) struct Wire {
+    transport: Box<dyn Transport>,
+    rank: usize,
+    ranks: usize,
+    timeout: Duration,
+}
+
+impl Wire {
+    pub(super) fn new(
+        transport: Box<dyn Transport>,
+        rank: usize,
+        ranks: usize,
+        timeout: Duration,
+    ) -> Self {
+        Self { transport, rank, ranks, timeout }
+    }
+
+    pub(super) fn close(&mut self) {
+        self.transport.close();
+    }
+
+    /// # Safety
+    /// As for [`Transport::start`].
+    pub(super) unsafe fn start(
+        &mut self,
+        sends: &[Message],
+        receives: &[Message],
+    ) -> Outcome<Box<dyn Transfer>> {
+        // SAFETY: the caller's contract.
+        Ok(unsafe { self.transport.start(CALLS, sends, receives) }?)
+    }
+
+    pub(super) fn finish(&self, transfer: Box<dyn Transfer>) -> Outcome {
+        await_all(transfer, self.timeout)
+    }
+
+    /// Sends `outgoing[rank]` to each rank, and returns `expected(rank)` items from each. `T` is a
+    /// plain structure of the ABI.
+    pub(super) fn exchange<T: Copy + Default>(
+        &mut self,
+        outgoing: Vec<Vec<T>>,
+        expected: impl Fn(usize) -> usize,
+    ) -> Outcome<Vec<Vec<T>>> {
+        self.exchange_on(CALLS, self.timeout, outgoing, expected)
+    }
+
+    /// All ranks' items, of which each has equally many.
+    pub(super) fn all_gather<T: Copy + Default>(&mut self, items: &[T]) -> Outcome<Vec<T>> {
+        Ok(self.exchange(vec![items.to_vec(); self.ranks], |_| items.len())?.concat())
+    }
+
+    /// The ranks that have not also given up within `patience`, if there are any.
+    pub(super) fn roll_call(&mut self, patience: Duration) -> Option<Vec<usize>> {
+        match self.exchange_on(ROLL_CALL, patience, vec![vec![0_u8]; self.ranks], |_| 1) {
+            Err(Stop::Lost(silent)) => Some(silent),
+            _ => None,
+        }
+    }
+
+    fn exchange_on<T: Copy + Default>(
+        &mut self,
+        channel: usize,
+        timeout: Duration,
+        mut outgoing: Vec<Vec<T>>,
+        expected: impl Fn(usize) -> usize,
+    ) -> Outcome<Vec<Vec<T>>> {
+        let mut incoming: Vec<_> =
+            (0..self.ranks).map(|rank| vec![T::default(); expected(rank)]).collect();
+        incoming[self.rank] = mem::take(&mut outgoing[self.rank]);
+        let messages = |lists: &mut [Vec<T>]| -> Vec<_> {
+            let others = lists
+                .iter_mut()
+                .enumerate()
+                .filter(|(peer, list)| *peer != self.rank && !list.is_empty());
+            let message = |(peer, list): (usize, &mut Vec<T>)| Message {
+                peer,
+                address: list.as_mut_ptr() as u64,
+                bytes: size_of_val(&list[..]),
+                on_gpu: false,
+            };
+            others.map(message).collect()
+        };
+        let (sends, receives) = (messages(&mut outgoing), messages(&mut incoming));
+        // SAFETY: the vectors outlive the wait, and are leaked unless it succeeds.
+        let transfer = unsafe { self.transport.start(channel, &sends, &receives) };
+        match transfer.map_err(Stop::from).and_then(|transfer| await_all(transfer, timeout)) {
+            Ok(()) => Ok(incoming),
+            Err(stop) => {
+                mem::forget((outgoing, incoming));
+                Err(stop)
+            }
+        }
+    }
+}
+
+fn await_all(transfer: Box<dyn Transfer>, timeout: Duration) -> Outcome {
+    let missing = transfer.wait(timeout)?;
+    if missing.is_empty() { Ok(()) } else { Err(Stop::Lost(missing)) }
+}
