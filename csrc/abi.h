@@ -12,11 +12,11 @@ enum Limit {
   MAX_WARPS = 16,
   MAX_ROUTE_BLOCKS = 32,
   ROUTE_STATIC_BYTES = 6400, /* shared memory that routing takes beside its bins */
-  SLAB_BYTES = 14336, /* shared memory of one warp */
-  SLAB_STAGES = 4,    /* pieces of a slab that a sum keeps in flight */
-  CONVEYOR_BYTES = 8192, /* shared memory of one warp in the latency protocol */
-  LATENCY_BOXES = 4,  /* calls whose rows may be in flight; see latency.cuh */
-  LATENCY_PARTS = 32, /* flags that announce one rank's rows */
+  SLAB_BYTES = 14336,        /* shared memory of one warp */
+  SLAB_STAGES = 4,           /* pieces of a slab that a sum keeps in flight */
+  CONVEYOR_BYTES = 8192,     /* shared memory of one warp in the latency protocol */
+  LATENCY_BOXES = 4,         /* calls whose rows may be in flight; see latency.cuh */
+  LATENCY_PARTS = 32,        /* flags that announce one rank's rows */
   LATENCY_PENDING = 2,
   LATENCY_TOKEN_BITS = 16,
   FP8_BLOCK = 128,
@@ -70,7 +70,7 @@ struct PlanHeader {
   uint32_t overflow; /* the most rows that any rank lacks */
   uint32_t dropped;  /* the rows that this rank lacked when it routed */
   uint32_t tokens;
-  uint32_t id; /* equal on all ranks; 0 until routed */
+  uint32_t id;               /* equal on all ranks; 0 until routed */
   uint32_t generation, mask; /* `Control::generation` and the mask's digest, when it was routed */
 };
 
@@ -135,9 +135,9 @@ struct __attribute__((aligned(128))) Control {
   uint64_t completed_calls;
   uint64_t pending_epochs[LATENCY_PENDING];
   uint64_t remote_bytes;
-  uint32_t spent;   /* a fatal report was made: later kernels do nothing */
-  uint32_t skipped; /* the call moves nothing */
-  uint32_t generation; /* changes when the ranks regroup */
+  uint32_t spent;             /* a fatal report was made: later kernels do nothing */
+  uint32_t skipped;           /* the call moves nothing */
+  uint32_t generation;        /* changes when the ranks regroup */
   uint32_t masked[MAX_RANKS]; /* 1 for a rank that is neither sent to nor awaited */
 };
 
@@ -155,10 +155,10 @@ struct WindowHeader {
 
 /* The parts of the first box of the latency protocol. Its rows lie in the ring. */
 struct BoxLayout {
-  uint64_t flags;     /* u64[ranks][LATENCY_PARTS] */
-  uint64_t greetings; /* Greeting[ranks] */
-  uint64_t ids;       /* u16[ranks][slots]; each token's are padded to 8, 16 or 32 */
-  uint64_t weights;   /* f32[ranks][slots], likewise */
+  uint64_t flags;               /* u64[ranks][LATENCY_PARTS] */
+  uint64_t greetings;           /* Greeting[ranks] */
+  uint64_t ids;                 /* u16[ranks][slots]; each token's are padded to 8, 16 or 32 */
+  uint64_t weights;             /* f32[ranks][slots], likewise */
   uint64_t stride, rows_stride; /* from one box to the next */
   uint32_t slots;
 };
@@ -190,7 +190,8 @@ struct Report {
   uint64_t epoch;
   uint32_t operation, rank;
   /* Mismatch: term, the first rank's value, this rank's, the first rank.
-   * Bad expert: token, slot, id, experts. Budget: needed, room. Timeout: a bit for each missing rank. */
+   * Bad expert: token, slot, id, experts. Budget: needed, room. Timeout: a bit for each missing
+   * rank. */
   int64_t details[4];
 };
 
@@ -227,10 +228,10 @@ struct Call {
   uint64_t forward_rows; /* combine's input, in its backward */
   uint32_t token_bytes, token_scalar, ids_kind, quantize;
   uint32_t in_rank_order; /* of a sum's terms */
-  uint32_t scale_unit; /* bytes that one access to the scales moves */
+  uint32_t scale_unit;    /* bytes that one access to the scales moves */
 
-  uint32_t halves;     /* of the latency protocol, or 0 for the other */
-  uint32_t pending;    /* which of `pending_epochs` joins the halves */
+  uint32_t halves;  /* of the latency protocol, or 0 for the other */
+  uint32_t pending; /* which of `pending_epochs` joins the halves */
   uint32_t masks_missing;
 
   /* Schedule; it never changes a result. */

@@ -36,7 +36,8 @@ DEVICE int64_t expert_id(const Call& call, uint32_t index) {
 }
 
 DEVICE float slot_weight(const Call& call, uint32_t index) {
-  return call.ids_kind == IDS_OF_PLAN ? at<Slot>(call.plan.slots)[index].weight : given_weight(call, index);
+  return call.ids_kind == IDS_OF_PLAN ? at<Slot>(call.plan.slots)[index].weight
+                                      : given_weight(call, index);
 }
 
 // Those of `lanes` whose value, which is below `limit`, equals this lane's. For the few bits of

@@ -120,7 +120,8 @@ struct Quantized {
     for (uint32_t i = 0; i < kChannels; i += 2) {
       const float2 pair = {__fmul_rn(values[i], block.multiplier),
                            __fmul_rn(values[i + 1], block.multiplier)};
-      words[i / 4] |= uint32_t(__nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3)) << i % 4 * 8;
+      words[i / 4] |= uint32_t(__nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3))
+                      << i % 4 * 8;
     }
     bytes = {words[0], words[1], words[2], words[3]};
     scale = block.stored;

@@ -23,11 +23,12 @@ struct Combine {
     const uint64_t to = staged(peer_table()[home].window, entry.token, entry.slot);
     const bool read_in_place = home == call.rank || peer_table()[call.rank].rows;
     const uint64_t row = row_at(call.rows, entry.row, bytes);
-    const bool summed = terms.is_presummed(entry.flags), leads_sum = summed && (entry.flags & SLOT_LAST);
+    const bool summed = terms.is_presummed(entry.flags),
+               leads_sum = summed && (entry.flags & SLOT_LAST);
     const bool copied = !read_in_place && terms.is_term(entry.flags) && !summed;
     if (lanes_where(summed)) {
-      sum_rows<kScalar>(slab, {summed ? row : 0, terms.expert_weight(entry), leads_sum ? to : 0}, bytes,
-                        nullptr, 0, ptx::evict_first(), ptx::evict_last());
+      sum_rows<kScalar>(slab, {summed ? row : 0, terms.expert_weight(entry), leads_sum ? to : 0},
+                        bytes, nullptr, 0, ptx::evict_first(), ptx::evict_last());
     }
     copy_rows(slab, copied ? row : 0, lane(), to, bytes, ptx::evict_first(), ptx::evict_last());
     if ((copied || leads_sum) && home != call.rank) remote_bytes += bytes;
@@ -52,7 +53,8 @@ struct Combine {
       addend.to = row_at(call.tokens, mine.token, bytes);
     }
     // Rows that pass through make way in L2 for those in the ring, if there are any.
-    const uint64_t policy = serves(peer_table()[call.rank]) ? ptx::evict_first() : ptx::evict_normal();
+    const uint64_t policy =
+        serves(peer_table()[call.rank]) ? ptx::evict_first() : ptx::evict_normal();
     sum_rows<kScalar>(slab, addend, bytes, call.biases, call.tokens, policy, ptx::evict_first());
     discard_terms(spent, bytes);
   }
@@ -62,7 +64,8 @@ struct Combine {
     const uint32_t first = lane() - position.slot, key = rank * MAX_TOPK + position.slot;
     uint32_t place = 0, source = lane();
 #pragma unroll 1
-    for (uint32_t slot = 0; slot < call.plan.topk; ++slot) place += from_lane(first + slot, key) < key;
+    for (uint32_t slot = 0; slot < call.plan.topk; ++slot)
+      place += from_lane(first + slot, key) < key;
 #pragma unroll 1
     for (uint32_t slot = 0; slot < call.plan.topk; ++slot) {
       if (from_lane(first + slot, place) == position.slot) source = first + slot;

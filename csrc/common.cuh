@@ -56,7 +56,9 @@ struct Range {
     return {min(end, first + index * size), min(end, first + (index + 1) * size)};
   }
 
-  DEVICE Range part(uint32_t index, uint32_t parts) const { return step(index, div_ceil(end - first, parts)); }
+  DEVICE Range part(uint32_t index, uint32_t parts) const {
+    return step(index, div_ceil(end - first, parts));
+  }
 };
 
 // The block's threads, or the warp's lanes, share the indices below `count`. These loops mostly
@@ -110,7 +112,8 @@ DEVICE uint32_t rank_digest(uint32_t rank) {
 // The whole warp calls this. The digest is 0 if no rank is masked.
 DEVICE uint32_t mask_digest(const Call& call) {
   uint32_t digest = 0;
-  each_lane(call.ranks, [&](uint32_t rank) { digest += control(call).masked[rank] * rank_digest(rank); });
+  each_lane(call.ranks,
+            [&](uint32_t rank) { digest += control(call).masked[rank] * rank_digest(rank); });
   return __reduce_add_sync(kAllLanes, digest);
 }
 

@@ -61,7 +61,8 @@ struct Dispatch {
     const Move row = send(rows(), {call.tokens, call.token_bytes, 1}, mine);
     const Move scale = scales().bytes ? send(scales(), call.token_scales, mine) : Move{};
     if constexpr (kMode == Mode::Quantize) {
-      const bool wanted = lanes_where(row.to.address | scale.to.address) & mine.position.token_lanes;
+      const bool wanted =
+          lanes_where(row.to.address | scale.to.address) & mine.position.token_lanes;
       const uint64_t from = wanted ? row_at(call.tokens, mine.token, call.token_bytes) : 0;
       with_scalar(call.token_scalar, [&](auto scalar) {
         quantize<decltype(scalar)::value>(from, leader, row, scale.to);
@@ -74,9 +75,8 @@ struct Dispatch {
   DEVICE void entries(uint32_t home, const EntryLane& mine) {
     const Move row = receive(rows(), home, mine);
     if constexpr (kBackward) {
-      with_scalar(call.token_scalar, [&](auto scalar) {
-        weigh<decltype(scalar)::value>(home, mine, row);
-      });
+      with_scalar(call.token_scalar,
+                  [&](auto scalar) { weigh<decltype(scalar)::value>(home, mine, row); });
     } else {
       copy(row, scales().bytes ? receive(scales(), home, mine) : Move{}, mine.leader, kUrgent);
     }
@@ -172,7 +172,8 @@ struct Dispatch {
       slab.store(piece.present && to ? to + first : 0, piece.offset, count, row.policy);
       const uint64_t scale_to = scale.address + first / word_channels * scale.stride;
       scatter_scales<uint32_t>(slab.data(0), piece.offset + count,
-                               {piece.present && scale.address ? scale_to : 0, scale.stride}, words);
+                               {piece.present && scale.address ? scale_to : 0, scale.stride},
+                               words);
     });
   }
 
@@ -181,40 +182,42 @@ struct Dispatch {
   DEVICE void weigh(uint32_t home, const EntryLane& mine, const Move& row) {
     constexpr uint32_t kInFlight = 7;
     float total = 0;
-    stream_rows(slab, row.from.address, mine.leader, rows().bytes, kUrgent, [&](const Piece& piece) {
-      for (uint32_t lanes = lanes_where(piece.present); lanes; lanes &= lanes - 1) {
-        const uint32_t offset = from_lane(lowest(lanes), piece.offset);
-        const uint64_t to = from_lane(lowest(lanes), row.to.address) + piece.start;
-        const uint64_t forward = to - call.rows + call.forward_rows;
-        const float weight = from_lane(lowest(lanes), mine.entry.weight);
-        float dot = 0;
-        for (uint32_t i = lane() * kVectorBytes; i < piece.bytes; i += kInFlight * kWarpBytes) {
-          uint4 loaded[kInFlight];
+    stream_rows(
+        slab, row.from.address, mine.leader, rows().bytes, kUrgent, [&](const Piece& piece) {
+          for (uint32_t lanes = lanes_where(piece.present); lanes; lanes &= lanes - 1) {
+            const uint32_t offset = from_lane(lowest(lanes), piece.offset);
+            const uint64_t to = from_lane(lowest(lanes), row.to.address) + piece.start;
+            const uint64_t forward = to - call.rows + call.forward_rows;
+            const float weight = from_lane(lowest(lanes), mine.entry.weight);
+            float dot = 0;
+            for (uint32_t i = lane() * kVectorBytes; i < piece.bytes; i += kInFlight * kWarpBytes) {
+              uint4 loaded[kInFlight];
 #pragma unroll
-          for (uint32_t v = 0; v < kInFlight; ++v) {
-            if (i + v * kWarpBytes < piece.bytes) loaded[v] = *at<uint4>(forward + i + v * kWarpBytes);
-          }
+              for (uint32_t v = 0; v < kInFlight; ++v) {
+                if (i + v * kWarpBytes < piece.bytes)
+                  loaded[v] = *at<uint4>(forward + i + v * kWarpBytes);
+              }
 #pragma unroll
-          for (uint32_t v = 0; v < kInFlight; ++v) {
-            const uint32_t byte = i + v * kWarpBytes;
-            if (byte >= piece.bytes) break;
-            auto gradient = Vector<kScalar>::widen(*slab.template data<uint4>(offset + byte));
-            const auto value = Vector<kScalar>::widen(loaded[v]);
+              for (uint32_t v = 0; v < kInFlight; ++v) {
+                const uint32_t byte = i + v * kWarpBytes;
+                if (byte >= piece.bytes) break;
+                auto gradient = Vector<kScalar>::widen(*slab.template data<uint4>(offset + byte));
+                const auto value = Vector<kScalar>::widen(loaded[v]);
 #pragma unroll
-            for (uint32_t e = 0; e < Vector<kScalar>::kSize; ++e) {
-              dot = __fmaf_rn(gradient.values[e], value.values[e], dot);
-              gradient.values[e] = __fmul_rn(gradient.values[e], weight);
+                for (uint32_t e = 0; e < Vector<kScalar>::kSize; ++e) {
+                  dot = __fmaf_rn(gradient.values[e], value.values[e], dot);
+                  gradient.values[e] = __fmul_rn(gradient.values[e], weight);
+                }
+                *at<uint4>(to + byte) = gradient.narrow();
+              }
             }
-            *at<uint4>(to + byte) = gradient.narrow();
-          }
-        }
 #pragma unroll
-        for (uint32_t distance = 16; distance; distance /= 2) {
-          dot += __shfl_xor_sync(kAllLanes, dot, distance);
-        }
-        if (lane() == lowest(lanes)) total += dot;
-      }
-    });
+            for (uint32_t distance = 16; distance; distance /= 2) {
+              dot += __shfl_xor_sync(kAllLanes, dot, distance);
+            }
+            if (lane() == lowest(lanes)) total += dot;
+          }
+        });
     if (mine.entry.flags) {
       const uint32_t index = outbox_index(at<Source>(call.plan.sources)[home], mine.index);
       at<float>(peer_table()[home].window + call.layout.outbox)[index] = total;

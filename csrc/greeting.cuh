@@ -15,7 +15,8 @@ DEVICE Greeting planned_greeting(const Call& call, const PlanHeader& plan, uint3
   greeting.terms[TERM_PLAN] = plan.id;
   greeting.needed_rows = plan.rows;
   if (plan.dropped) greeting.room_rows = min(greeting.room_rows, plan.rows - plan.dropped);
-  greeting.unrouted = plan.id == 0 || plan.tokens != greeting.tokens || plan.generation != generation;
+  greeting.unrouted =
+      plan.id == 0 || plan.tokens != greeting.tokens || plan.generation != generation;
   return greeting;
 }
 
@@ -61,7 +62,8 @@ struct Judge {
     const uint32_t overflow = __reduce_max_sync(kAllLanes, most);
     if (!overflow) return 0;
     worst = __reduce_min_sync(kAllLanes, most == overflow ? worst : kNone);
-    if (speaks()) report(call, epoch, FAULT_BUDGET, worst, needed(worst), greetings[worst].room_rows);
+    if (speaks())
+      report(call, epoch, FAULT_BUDGET, worst, needed(worst), greetings[worst].room_rows);
     return overflow;
   }
 
@@ -72,7 +74,8 @@ struct Judge {
       const Greeting theirs = greetings[rank], own = greetings[call.rank];
       uint32_t found = !is_ready(theirs);
 #pragma unroll
-      for (uint32_t which = 0; which < TERMS; ++which) found |= theirs.terms[which] ^ own.terms[which];
+      for (uint32_t which = 0; which < TERMS; ++which)
+        found |= theirs.terms[which] ^ own.terms[which];
       objections |= found & (control(call).masked[rank] - 1);  // without a branch before the loads
     });
     return lanes_where(objections) ? object(call, greetings, epoch, speaker) : Verdict::Proceed;

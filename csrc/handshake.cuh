@@ -10,9 +10,8 @@ DEVICE Greeting* greetings_in(uint64_t window) { return header_of(window).signal
 // A greeting also says that this rank's earlier calls are over and its tensors ready.
 DEVICE void greet(const Call& call, uint64_t epoch, Greeting greeting) {
   greeting.terms[TERM_MASK] = mask_digest(call);
-  each_present(call, [&](uint32_t rank) {
-    greetings_in(window_of(call, rank))[call.rank] = greeting;
-  });
+  each_present(call,
+               [&](uint32_t rank) { greetings_in(window_of(call, rank))[call.rank] = greeting; });
   signal_all(call, kGreeted, epoch);
 }
 

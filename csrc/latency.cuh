@@ -143,7 +143,8 @@ static __device__ __noinline__ void give_up(const Call& call, uint64_t epoch) {
   first = __reduce_min_sync(kAllLanes, first);
   const uint32_t alarm = from_lane(0, suspect(call)), blamed = alarm == kNone ? first : alarm;
   raise_alarm(call, blamed);
-  report_timeout(call, epoch, blamed, [&](uint32_t rank) { return alarm == kNone && is_missing(rank); });
+  report_timeout(call, epoch, blamed,
+                 [&](uint32_t rank) { return alarm == kNone && is_missing(rank); });
 }
 
 // `Work` has:
@@ -160,7 +161,8 @@ DEVICE void run_round(const Call& call) {
   ptx::await_earlier_kernels();
   Control& state = control(call);
   const bool sends = call.halves & HALF_SEND;
-  const uint64_t epoch = *(sends ? &state.completed_calls : state.pending_epochs + call.pending) + sends;
+  const uint64_t epoch =
+      *(sends ? &state.completed_calls : state.pending_epochs + call.pending) + sends;
   const uint64_t lane_window = window_of(call, lane());
   const bool was_spent = state.spent;
   uint64_t attendance = ptx::load_relaxed(call.window + kAttendance);
@@ -187,7 +189,8 @@ DEVICE void run_round(const Call& call) {
     } while (parts &= parts - 1);
     if (helping) work.remote_bytes = counted;
     // The last block to have read the epoch advances it. The answer is not needed until the end.
-    if (sends && !helping && threadIdx.x == blockDim.x - 1) arrivals = atomicAdd(&state.arrivals, 1);
+    if (sends && !helping && threadIdx.x == blockDim.x - 1)
+      arrivals = atomicAdd(&state.arrivals, 1);
 
     work.prepare();
     if (!(call.halves & HALF_RECEIVE)) break;
@@ -217,4 +220,5 @@ DEVICE void run_round(const Call& call) {
   }
 }
 
-#define ROUND_KERNEL(name, Work) KERNEL(name, MAX_WARPS * 32) { run_round<Work>(call); }
+#define ROUND_KERNEL(name, Work) \
+  KERNEL(name, MAX_WARPS * 32) { run_round<Work>(call); }

@@ -17,8 +17,8 @@ class Strip {
 
   DEVICE uint32_t bytes() const { return bytes_; }
 
-  // As `sum_rows`. Addends that are `copied` bit for bit are groups of their own. Nothing is written
-  // unless `proceeds()`, which is asked while the first loads are in flight.
+  // As `sum_rows`. Addends that are `copied` bit for bit are groups of their own. Nothing is
+  // written unless `proceeds()`, which is asked while the first loads are in flight.
   template <bool kAtHome, class Gate>
   DEVICE bool sum(Addend mine, uint32_t copied, Gate proceeds) const {
     const uint32_t offset = start_ + lane() * kVectorBytes;
@@ -26,7 +26,8 @@ class Strip {
     const auto next = [&](auto load) {
       const uint64_t from = from_lane(lowest(unloaded), mine.from) + offset;
 #pragma unroll
-      for (uint32_t v = 0; v < kStripVectors; ++v) load(v, unloaded && inside(v), from + v * kWarpBytes);
+      for (uint32_t v = 0; v < kStripVectors; ++v)
+        load(v, unloaded && inside(v), from + v * kWarpBytes);
       unloaded &= unloaded - 1;
     };
     Conveyor<kStripVectors> conveyor(next);
@@ -66,18 +67,22 @@ class Strip {
   DEVICE void discard(uint64_t term) const {
     __syncwarp();
 #pragma unroll 1
-    for (uint32_t byte = 0; term && byte < bytes_; byte += kLineBytes) ptx::discard_line(term + start_ + byte);
+    for (uint32_t byte = 0; term && byte < bytes_; byte += kLineBytes)
+      ptx::discard_line(term + start_ + byte);
   }
 
  private:
-  DEVICE bool inside(uint32_t vector) const { return vector * kWarpBytes + lane() * kVectorBytes < bytes_; }
+  DEVICE bool inside(uint32_t vector) const {
+    return vector * kWarpBytes + lane() * kVectorBytes < bytes_;
+  }
 
   DEVICE void add_biases(Vector<kScalar> (&sums)[kStripVectors], uint64_t to) const {
 #pragma unroll 1
     for (uint32_t i = 0; i < 2 && call_.biases[i]; ++i) {
       const uint4* bias = at<uint4>(call_.biases[i] + (to - call_.tokens));
 #pragma unroll
-      for (uint32_t v = 0; v < kStripVectors; ++v) sums[v].add(1, inside(v) ? bias[v * 32] : uint4{});
+      for (uint32_t v = 0; v < kStripVectors; ++v)
+        sums[v].add(1, inside(v) ? bias[v * 32] : uint4{});
     }
   }
 
@@ -154,12 +159,15 @@ struct LatencyCombine {
 
   DEVICE void receive() {
     bool judged = false;
-    const auto proceeds = [&] { return judged || (judged = round.judge().verdict() == Verdict::Proceed); };
+    const auto proceeds = [&] {
+      return judged || (judged = round.judge().verdict() == Verdict::Proceed);
+    };
     if (round.speaks() && home.run.first == home.run.end) proceeds();
     home.each_strip([&](uint32_t index) {
       const Strip<kScalar> strip(call, index);
 #pragma unroll 1
-      for (uint32_t first = home.run.first; first < home.run.end; first += small_div(32, call.plan.topk)) {
+      for (uint32_t first = home.run.first; first < home.run.end;
+           first += small_div(32, call.plan.topk)) {
         const Addend addend = first == home.run.first ? first_addend : home_addend(first);
         if (!strip.template sum<true>(addend, 0, proceeds)) return ptx::await_async_loads();
         strip.discard(addend.from);

@@ -15,7 +15,8 @@ struct Arrival {
 template <Scalar kScalar>
 class LatencyDispatch {
  public:
-  DEVICE LatencyDispatch(const Call& call, const Round& round) : call_(call), round_(round), routing_{round} {}
+  DEVICE LatencyDispatch(const Call& call, const Round& round)
+      : call_(call), round_(round), routing_{round} {}
 
   uint64_t remote_bytes = 0;
 
@@ -35,7 +36,8 @@ class LatencyDispatch {
 
   DEVICE void receive() {
     longest_ = 1;
-    each_lane(call_.ranks, [&](uint32_t rank) { longest_ = max(longest_, round_.token_counts()[rank]); });
+    each_lane(call_.ranks,
+              [&](uint32_t rank) { longest_ = max(longest_, round_.token_counts()[rank]); });
     longest_ = __reduce_max_sync(kAllLanes, longest_);
     const Range block = small_part({0, call_.ranks * longest_}, blockIdx.x, gridDim.x);
     Range own = small_part(block, warp(), warps());
@@ -100,7 +102,8 @@ class LatencyDispatch {
 
   // Where the token of one lane lies.
   DEVICE uint64_t staged(const Arrival& mine, uint32_t one_lane) const {
-    return round_.token_slot(round_.window(from_lane(one_lane, mine.source)), from_lane(one_lane, mine.token));
+    return round_.token_slot(round_.window(from_lane(one_lane, mine.source)),
+                             from_lane(one_lane, mine.token));
   }
 
   // The slots of as many of `places` as the warp holds.
@@ -122,9 +125,11 @@ class LatencyDispatch {
     const uint32_t warp_tokens = small_div(block.end - block.first + warps() - 1, warps());
     const uint32_t slots = call_.ranks * longest_ << routing_.shift;
     // With few tokens, the warps that have their own to fetch count none.
-    const uint32_t counter = threadIdx.x + (threadIdx.x < blockDim.x / 2 ? blockDim.x / 2 : -(blockDim.x / 2));
+    const uint32_t counter =
+        threadIdx.x + (threadIdx.x < blockDim.x / 2 ? blockDim.x / 2 : -(blockDim.x / 2));
 #pragma unroll 1
-    for (uint32_t first = counter * kIdsPerVector; first < slots; first += blockDim.x * kIdsPerVector) {
+    for (uint32_t first = counter * kIdsPerVector; first < slots;
+         first += blockDim.x * kIdsPerVector) {
       const uint32_t place = first >> routing_.shift, slot = first & lanes_below(routing_.shift);
       const uint32_t source = small_div(place, longest_), token = place - source * longest_;
       if (token >= round_.token_counts()[source]) continue;
@@ -139,7 +144,8 @@ class LatencyDispatch {
         const uint32_t expert = (words[i / 2] >> i % 2 * 16 & 0xffff) - first_expert_;
         if (expert < call_.plan.local_experts) atomicAdd(bins + expert, 1);
       }
-      if ((vector.x | vector.y | vector.z | vector.w) & kBadExpert * 0x10001 && source == call_.rank) {
+      if ((vector.x | vector.y | vector.z | vector.w) & kBadExpert * 0x10001 &&
+          source == call_.rank) {
         uint32_t bad = 0;
 #pragma unroll 1
         while (ids[bad] != kBadExpert) ++bad;
@@ -166,7 +172,8 @@ class LatencyDispatch {
       entries += total;
     });
     next_entry_ = __reduce_add_sync(kAllLanes, next_entry_);
-    const uint32_t rows = lay_out_experts(plan, plan.local_experts, totals(), next_rows(), round_.speaks());
+    const uint32_t rows =
+        lay_out_experts(plan, plan.local_experts, totals(), next_rows(), round_.speaks());
     const uint32_t room = call_.greeting.room_rows, overflow = rows - min(rows, room);
     if (round_.speaks()) {
       record_outcome(call_, round_.epoch, rows, overflow);
@@ -183,14 +190,16 @@ class LatencyDispatch {
 
   // A warp gives each of `lanes` its row, and records its entry.
   DEVICE uint32_t place(const Arrival& mine, uint32_t lanes) {
-    const uint32_t expert = is_routed(mine) ? mine.expert - first_expert_ : 0, below = lanes_below(lane());
+    const uint32_t expert = is_routed(mine) ? mine.expert - first_expert_ : 0,
+                   below = lanes_below(lane());
     const uint32_t same = lanes_equal(lanes, expert, call_.plan.local_experts);
     const uint32_t row = next_rows()[expert] + __popc(same & below);
     __syncwarp();
     if (is_routed(mine)) {
       if (lane() == highest(same)) next_rows()[expert] = row + 1;
       const uint8_t flags = group_flags(lanes & routing_.token_lanes(lane()));
-      const Entry entry{mine.token, row, mine.weight, uint16_t(expert), uint8_t(routing_.slot()), flags};
+      const Entry entry{mine.token, row, mine.weight, uint16_t(expert), uint8_t(routing_.slot()),
+                        flags};
       record_entry(call_, next_entry_ + __popc(lanes & below), entry, mine.source);
     }
     next_entry_ += __popc(lanes);
@@ -209,8 +218,10 @@ class LatencyDispatch {
     const Share share(grid_warps() - 1 - grid_warp(blockIdx.x), plan.local_experts, helpers);
     share.each_strip([&](uint32_t expert) {
       const uint32_t start = first_rows[expert], count = totals()[expert];
-      const Range rows = Range{start + count, start + aligned_count(plan, count)}.part(share.run.first, helpers);
-      each_lane(rows.end - rows.first, [&](uint32_t i) { at<float>(plan.row_weights)[rows.first + i] = 0; });
+      const Range rows =
+          Range{start + count, start + aligned_count(plan, count)}.part(share.run.first, helpers);
+      each_lane(rows.end - rows.first,
+                [&](uint32_t i) { at<float>(plan.row_weights)[rows.first + i] = 0; });
       zero_rows(call_, rows);
     });
   }

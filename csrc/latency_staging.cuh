@@ -66,8 +66,8 @@ struct Staging {
       const Choice choice = choice_at(first + lane());
       const Route route(Bins(call), choice.id, routing.token_lanes(lane()));
       if (choice.index == kNone) continue;
-      at<Slot>(call.plan.slots)[choice.index] = {0, 0, choice.weight, uint16_t(route.expert),
-                                                 uint8_t(route.rank), route.flags};
+      at<Slot>(call.plan.slots)[choice.index] = {
+          0, 0, choice.weight, uint16_t(route.expert), uint8_t(route.rank), route.flags};
     }
   }
 
@@ -101,7 +101,9 @@ struct Staging {
     // A lane quantises neighbouring vectors, but copies those that make whole lines with its warp.
     constexpr uint32_t kStep = kQuantizes ? 1 : 32;
     const uint32_t first = strip * kVectors * 32 + lane() * (kQuantizes ? kVectors : 1);
-    const auto inside = [&](uint32_t v) { return (first + v * kStep) * kVectorBytes < call.token_bytes; };
+    const auto inside = [&](uint32_t v) {
+      return (first + v * kStep) * kVectorBytes < call.token_bytes;
+    };
     uint32_t unloaded = tokens.first;
     const auto next = [&](auto load) {
       const uint64_t from = row_at(call.tokens, unloaded, call.token_bytes) + first * kVectorBytes;
@@ -176,7 +178,8 @@ struct Parcel {
     const uint64_t to = row_at(call.rows, row, term(call, TERM_ROW_BYTES)) + start(index);
 #pragma unroll
     for (uint32_t v = 0; v < kVectors; ++v) {
-      ptx::store_vector_if(inside(call, index, v), to + v * kWarpBytes, vectors[v], ptx::evict_first());
+      ptx::store_vector_if(inside(call, index, v), to + v * kWarpBytes, vectors[v],
+                           ptx::evict_first());
     }
     const uint32_t scale_bytes = term(call, TERM_SCALE_BYTES);
     const Strided scales = row_of(call.row_scales, row);
@@ -197,8 +200,12 @@ struct Parcel {
   }
 
  private:
-  DEVICE static uint32_t start(uint32_t index) { return (index * kVectors * 32 + lane()) * kVectorBytes; }
-  DEVICE static uint32_t word(uint32_t index, uint32_t w) { return (index * kWords + w) * 32 + lane(); }
+  DEVICE static uint32_t start(uint32_t index) {
+    return (index * kVectors * 32 + lane()) * kVectorBytes;
+  }
+  DEVICE static uint32_t word(uint32_t index, uint32_t w) {
+    return (index * kWords + w) * 32 + lane();
+  }
 
   DEVICE static bool inside(const Call& call, uint32_t index, uint32_t vector) {
     return int32_t(vector * kWarpBytes) < int32_t(term(call, TERM_ROW_BYTES) - start(index));

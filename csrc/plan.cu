@@ -38,7 +38,8 @@ class Router {
 
   DEVICE void run() {
     Control& state = control(call_);
-    each_thread(call_.ranks, [&](uint32_t rank) { common_.windows[rank] = window_of(call_, rank); });
+    each_thread(call_.ranks,
+                [&](uint32_t rank) { common_.windows[rank] = window_of(call_, rank); });
     const auto claim = [&] { return is_spent(call_) ? ~0u : atomicAdd(&state.tickets, 1); };
     uint32_t parts = 0;
     for (uint32_t part = ask(claim); part < gridDim.x; part = ask(claim)) {
@@ -56,7 +57,8 @@ class Router {
     if (parts && hear(speaker)) {
       const bool fits = lay_out(speaker);
       for (uint32_t left = parts; left; left &= ~(1u << highest(left))) {
-        if (left != parts) count(highest(left), false);  // only the last part's counts are still here
+        if (left != parts)
+          count(highest(left), false);  // only the last part's counts are still here
         if (fits) place(highest(left));
         clear_tables(highest(left));
         const uint32_t placed = ask([&] { return ptx::count_in(&state.parts_placed); });
@@ -100,7 +102,8 @@ class Router {
   // on lanes that have no slot.
   template <class Visit>
   DEVICE void each_route(uint32_t part, Visit visit) const {
-    const Range tokens = Range{0, call_.greeting.tokens}.part(part, gridDim.x).part(warp(), warps());
+    const Range tokens =
+        Range{0, call_.greeting.tokens}.part(part, gridDim.x).part(warp(), warps());
     const uint32_t step = 32 / plan_.topk * plan_.topk, end = tokens.end * plan_.topk;
     const uint32_t token_lanes = SlotLane(plan_.topk).token_lanes;
     const auto inside = [&](uint32_t index) { return lane() < step && index < end; };
@@ -160,7 +163,8 @@ class Router {
     for (uint32_t first = range.first; first < range.end; first += kInFlight) {
 #pragma unroll
       for (uint32_t i = 0; i < kInFlight; ++i) {
-        sum += first + i < range.end && wanted(first + i) ? tables[(first + i) * bins_.size() + bin] : 0;
+        sum += first + i < range.end && wanted(first + i) ? tables[(first + i) * bins_.size() + bin]
+                                                          : 0;
       }
     }
     return sum;
@@ -221,9 +225,11 @@ class Router {
 #pragma unroll 1
     for (uint32_t rank = warps() - 1 - warp(); rank <= ranks; rank += warps()) {
       const uint32_t* slots = counts + bins_.slots_of(0);
-      Source source{0, 0, rank < ranks && is_present(rank) ? greetings_in(call_.window)[rank].tokens : 0};
+      Source source{0, 0,
+                    rank < ranks && is_present(rank) ? greetings_in(call_.window)[rank].tokens : 0};
       each_lane(ranks, [&](uint32_t other) {
-        if (other < rank && is_present(other)) source.first_entry += slots[other * bins_.size() + me];
+        if (other < rank && is_present(other))
+          source.first_entry += slots[other * bins_.size() + me];
         if (other < me && rank < ranks) source.outbox_entry += slots[rank * bins_.size() + other];
       });
       source.first_entry = __reduce_add_sync(kAllLanes, source.first_entry);
@@ -256,7 +262,8 @@ class Router {
 
   // Gives every slot of a part its final row, and leaves its entry in the outbox.
   DEVICE void place(uint32_t part) {
-    each_thread(bins_.size(), [&](uint32_t bin) { totals_[bin] = bases_[bin] + sum_of_parts(part, bin); });
+    each_thread(bins_.size(),
+                [&](uint32_t bin) { totals_[bin] = bases_[bin] + sum_of_parts(part, bin); });
     __syncthreads();
     uint32_t* counts = own_counts();
     each_route(part, [&](uint32_t index, int64_t, float weight, const Route& route) {
@@ -267,7 +274,10 @@ class Router {
                                      : route.rank_lanes & lanes_where(route.flags & SLOT_LAST);
       const Slot slot{totals_[row_bin] + counts[row_bin] + __popc(row_lanes & below),
                       totals_[entry_bin] + counts[entry_bin] + __popc(route.rank_lanes & below),
-                      weight, uint16_t(route.expert), uint8_t(route.rank), route.flags};
+                      weight,
+                      uint16_t(route.expert),
+                      uint8_t(route.rank),
+                      route.flags};
       __syncwarp();
       if (index != kNone) at<Slot>(plan_.slots)[index] = route.flags ? slot : Slot{};
       if (route.flags) {
@@ -275,7 +285,8 @@ class Router {
         if (lane() == highest(route.rank_lanes)) counts[entry_bin] += __popc(route.rank_lanes);
         const uint16_t local_expert = route.expert - bins_.first_expert(route.rank);
         at<Entry>(call_.window + call_.layout.outbox)[slot.entry] = {
-            index / plan_.topk, slot.row, weight, local_expert, uint8_t(index % plan_.topk), route.flags};
+            index / plan_.topk,          slot.row,   weight, local_expert,
+            uint8_t(index % plan_.topk), route.flags};
       }
       __syncwarp();
     });
@@ -313,7 +324,8 @@ class Router {
   // Fetches this rank's entries from all outboxes, which stay until this rank opens its next call.
   DEVICE void collect() {
     Source* sources = common_.sources;
-    each_thread(call_.ranks + 1, [&](uint32_t rank) { sources[rank] = at<Source>(plan_.sources)[rank]; });
+    each_thread(call_.ranks + 1,
+                [&](uint32_t rank) { sources[rank] = at<Source>(plan_.sources)[rank]; });
     if (at<PlanHeader>(plan_.header)->overflow) return;
     __syncthreads();
 

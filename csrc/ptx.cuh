@@ -48,7 +48,10 @@ DEVICE void store_relaxed(uint64_t flag, uint64_t value) {
 }
 
 DEVICE uint64_t fetch_max(uint64_t word, uint64_t value) {
-  asm volatile("atom.relaxed.sys.global.max.u64 %0, [%1], %0;" : "+l"(value) : "l"(word) : "memory");
+  asm volatile("atom.relaxed.sys.global.max.u64 %0, [%1], %0;"
+               : "+l"(value)
+               : "l"(word)
+               : "memory");
   return value;
 }
 
@@ -198,10 +201,10 @@ DEVICE void bulk_load(void* to, uint64_t from, uint32_t bytes, uint64_t* barrier
 }
 
 DEVICE void bulk_store(uint64_t to, const void* from, uint32_t bytes, uint64_t policy) {
-  asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::
-                   "l"(to),
-               "r"(shared_address(from)), "r"(bytes), "l"(policy)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(to),
+      "r"(shared_address(from)), "r"(bytes), "l"(policy)
+      : "memory");
 }
 
 DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

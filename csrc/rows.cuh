@@ -121,7 +121,8 @@ DEVICE void sum_rows(Slab<kBulk>& slab, Addend mine, uint32_t row_bytes, const u
       }
 #pragma unroll
       for (uint32_t v = 0; v < kVectors; ++v) {
-        ptx::store_vector_if(inside(v), to + start + v * kWarpBytes, sums[v].narrow(), store_policy);
+        ptx::store_vector_if(inside(v), to + start + v * kWarpBytes, sums[v].narrow(),
+                             store_policy);
       }
     }
   }

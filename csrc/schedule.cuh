@@ -128,7 +128,8 @@ class Pipeline {
     const uint32_t place = chunk % call_.ring.chunks;
     if (waits(!kHomeProduces, chunk)) {
       const uint64_t from_homes = flags(call_.layout.from_homes, place);
-      if (lanes_where(!await(call_, from_homes, home, awaited(!kHomeProduces, chunk)))) return false;
+      if (lanes_where(!await(call_, from_homes, home, awaited(!kHomeProduces, chunk))))
+        return false;
     }
     slab_.acquire();
     while (first < end) {
@@ -155,7 +156,8 @@ class Pipeline {
 
   // Whether that rank runs peer jobs for this rank's tokens.
   DEVICE bool is_linked(uint32_t rank) const {
-    return peers_[rank].window && work_.serves(peers_[rank]) && (rank != call_.rank || work_.serves_itself());
+    return peers_[rank].window && work_.serves(peers_[rank]) &&
+           (rank != call_.rank || work_.serves_itself());
   }
 
   DEVICE uint32_t chunks(uint32_t tokens) const { return div_ceil(tokens, call_.chunk_tokens); }

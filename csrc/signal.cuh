@@ -13,7 +13,9 @@ DEVICE uint64_t current_epoch(const Call& call) { return control(call).completed
 DEVICE uint32_t suspect(const Call& call) { return ptx::load_relaxed(call.window + kSuspect) - 1; }
 
 // Whether the other ranks have masked this one.
-DEVICE bool is_expelled(const Call& call) { return ptx::load_relaxed(call.window + kAttendance) >> EXPELLED_SHIFT; }
+DEVICE bool is_expelled(const Call& call) {
+  return ptx::load_relaxed(call.window + kAttendance) >> EXPELLED_SHIFT;
+}
 
 // Returns the flag once it has reached `value`, or 0 once `patience` has passed or the word at
 // `alarm` is set.
@@ -117,12 +119,14 @@ DEVICE void report_timeout(const Call& call, uint64_t epoch, uint32_t blamed, Fi
 #pragma unroll 1
   for (uint32_t first = 0; first < call.ranks; first += 32) {
     const uint32_t rank = first + lane();
-    const uint32_t missing = lanes_where(rank < call.ranks && !is_masked(call, rank) && is_missing(rank));
+    const uint32_t missing =
+        lanes_where(rank < call.ranks && !is_masked(call, rank) && is_missing(rank));
     if (lane() == first / 32) word = missing;
   }
   if (!lanes_where(word) && lane() == blamed / 32) word = 1u << blamed % 32;
   const uint64_t pair = word | uint64_t(__shfl_xor_sync(kAllLanes, word, 1)) << 32;
   const uint64_t bits[] = {pair, from_lane(2, pair), from_lane(4, pair), from_lane(6, pair)};
   if (lane() != 0) return;
-  report(call, epoch, is_expelled(call) ? FAULT_MASKED : FAULT_TIMEOUT, blamed, bits[0], bits[1], bits[2], bits[3]);
+  report(call, epoch, is_expelled(call) ? FAULT_MASKED : FAULT_TIMEOUT, blamed, bits[0], bits[1],
+         bits[2], bits[3]);
 }

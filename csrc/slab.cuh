@@ -59,7 +59,8 @@ class Slab {
   }
 
   DEVICE void await_load(uint32_t stage) {
-    while (!ptx::barrier_passed(barriers_ + stage, parities_ >> stage & 1)) {}
+    while (!ptx::barrier_passed(barriers_ + stage, parities_ >> stage & 1)) {
+    }
     parities_ ^= 1 << stage;
   }
 
@@ -128,8 +129,9 @@ class Slab {
 #define SLAB_KERNEL(name, bulk, run, Work, variant) \
   KERNEL(name, MAX_WARPS * 32) { run<bulk, Work<bulk, variant>>(call); }
 #if __CUDA_ARCH__ >= 900
-#define SLAB_KERNELS(name, ...) \
-  SLAB_KERNEL(name##_plain, false, __VA_ARGS__) SLAB_KERNEL(name##_bulk, true, __VA_ARGS__)
+#define SLAB_KERNELS(name, ...)                 \
+  SLAB_KERNEL(name##_plain, false, __VA_ARGS__) \
+  SLAB_KERNEL(name##_bulk, true, __VA_ARGS__)
 #else
 #define SLAB_KERNELS(name, ...) SLAB_KERNEL(name##_plain, false, __VA_ARGS__)
 #endif

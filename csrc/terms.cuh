@@ -23,5 +23,7 @@ struct Terms {
   }
 
   // What a row is multiplied by in its rank's own sum.
-  DEVICE float expert_weight(const Entry& entry) const { return term(call, TERM_WEIGHTED) ? entry.weight : 1; }
+  DEVICE float expert_weight(const Entry& entry) const {
+    return term(call, TERM_WEIGHTED) ? entry.weight : 1;
+  }
 };

@@ -21,6 +21,7 @@ KERNEL(collect_weights, 1024) {
   const float* arrived = at<float>(call.window + call.layout.outbox);
   for (uint32_t i = grid_thread(); i < call.greeting.tokens * call.plan.topk; i += grid_threads()) {
     const Slot slot = at<Slot>(call.plan.slots)[i];
-    at<float>(call.weights)[i] = slot.flags && !is_masked(call, slot.rank) ? arrived[slot.entry] : 0;
+    at<float>(call.weights)[i] =
+        slot.flags && !is_masked(call, slot.rank) ? arrived[slot.entry] : 0;
   }
 }
