@@ -10,7 +10,12 @@ PYTHON := .tools/python/bin/python
 LIBRARY := libferro_ep_native.so
 EXTENSION := python/ferro_ep/_native.abi3.so
 
-.PHONY: build run test test-rust test-hosts test-mpich test-python debug lint lint-rust bench gpu-suite python-suite setup
+SUBMAKE := $(MAKE) --no-print-directory
+# Not make -j, whose job slots would also limit cargo.
+side-by-side = $(SUBMAKE) $(1) & $(SUBMAKE) $(2); status=$$?; wait $$! && exit $$status
+
+.PHONY: build run test test-rust test-hosts test-mpich test-python debug
+.PHONY: lint lint-rust lint-python bench gpu-suite python-suite setup
 
 # Leaves target/release/ferro-ep.
 build: setup
@@ -21,7 +26,10 @@ run: build
 	scripts/run
 
 # All that needs no GPU. The tests that need one show as ignored or skipped.
-test: lint test-rust test-hosts test-mpich test-python
+test: setup
+	$(call side-by-side,lint-python,lint-rust debug)
+	$(SUBMAKE) test-rust
+	$(call side-by-side,test-python,test-mpich test-hosts)
 
 test-rust: debug
 	$(CARGO) test --locked --workspace
@@ -51,9 +59,11 @@ test-python: debug
 debug: setup
 	$(CARGO) build --locked --workspace --lib --tests --examples
 
-# PyTorch downloads while Rust is checked.
 lint: setup
-	scripts/setup python & $(MAKE) --no-print-directory lint-rust; status=$$?; wait $$! && exit $$status
+	$(call side-by-side,lint-python,lint-rust)
+
+lint-python: setup
+	scripts/setup python
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m mypy

@@ -216,7 +216,9 @@ DEVICE void run_round(const Call& call) {
   count_remote_bytes(call, work.remote_bytes);
   if (arrivals == gridDim.x - 1) {
     state.arrivals = 0;
-    state.completed_calls = state.pending_epochs[call.pending] = epoch;
+    state.completed_calls = epoch;
+    // A whole call from a graph may have the index of one that is unfinished.
+    if (!(call.halves & HALF_RECEIVE)) state.pending_epochs[call.pending] = epoch;
   }
 }
 

@@ -36,28 +36,16 @@ impl PlanRef {
     /// The same plan with its header at `address`.
     pub(crate) fn moved_to(mut self, address: u64) -> Self {
         let origin = self.header;
-        let Self {
-            header,
-            sources,
-            slots,
-            entries,
-            chunk_entries,
-            expert_counts,
-            expert_offsets,
-            row_ids,
-            row_weights,
-            ..
-        } = &mut self;
         for table in [
-            header,
-            sources,
-            slots,
-            entries,
-            chunk_entries,
-            expert_counts,
-            expert_offsets,
-            row_ids,
-            row_weights,
+            &mut self.header,
+            &mut self.sources,
+            &mut self.slots,
+            &mut self.entries,
+            &mut self.chunk_entries,
+            &mut self.expert_counts,
+            &mut self.expert_offsets,
+            &mut self.row_ids,
+            &mut self.row_weights,
         ] {
             *table = *table - origin + address;
         }

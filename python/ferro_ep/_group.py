@@ -48,12 +48,13 @@ class Group:
         dist.all_gather_object(gathered, value, self._group)
         return gathered
 
-    def transport(self) -> _transport.Transport:
+    def transport(self, device: torch.device) -> _transport.Transport:
         """Collective."""
         if not isinstance(self._group, dist.ProcessGroup):
             return _transport.MpiTransport(self._group)
-        if "nccl" in dist.get_backend_config(self._group):
-            device = torch.device("cuda", torch.cuda.current_device())
-            return _transport.NcclTransport(self._group, device)
+        backends = dist.get_backend_config(self._group)
+        if "nccl" in backends and (device.type == "cuda" or "gloo" not in backends):
+            gpu = device.index if device.type == "cuda" else torch.cuda.current_device()
+            return _transport.NcclTransport(self._group, torch.device("cuda", gpu))
         # The first rank's offers never repeat within a group.
         return _transport.GlooTransport(self._group, self.all_gather(_transport.next_gloo_tag())[0])

@@ -61,7 +61,7 @@ impl Settings {
 impl Engine {
     #[new]
     fn new(
-        group: Group,
+        mut group: Group,
         settings: Settings,
         device: &Bound<'_, PyAny>,
         current_stream: Option<Py<PyAny>>,
@@ -69,6 +69,7 @@ impl Engine {
         let (py, ordinal) = (device.py(), device.getattr("index")?.extract()?);
         let backend = if current_stream.is_some() { Backend::Cuda } else { Backend::Host };
         let reader = Reader::new(device, backend)?;
+        group.device = Some(device.clone().unbind());
         let buffer = py.detach(|| Buffer::new(&group, &settings.config(backend, ordinal)?));
         let buffer = buffer.map_err(|error| raise(py, error))?;
         let open = Mutex::new(Some(Open { buffer, stream: None }));

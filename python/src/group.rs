@@ -13,6 +13,9 @@ pub(crate) struct Group {
     size: usize,
     all_gather: Py<PyAny>,
     transport: Py<PyAny>,
+    /// The buffer's, which a transport needs.
+    #[pyo3(default)]
+    pub(crate) device: Option<Py<PyAny>>,
 }
 
 impl Bootstrap for Group {
@@ -29,7 +32,9 @@ impl Bootstrap for Group {
     }
 
     fn transport(&self) -> ferro_ep::Result<Box<dyn Transport>> {
-        let transport = with_python(|py| self.transport.call0(py)?.extract::<PyTransport>(py))?;
+        let transport = with_python(|py| {
+            self.transport.call1(py, (&self.device,))?.extract::<PyTransport>(py)
+        })?;
         Ok(Box::new(transport))
     }
 }

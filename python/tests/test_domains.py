@@ -54,7 +54,7 @@ def test_nccl_carries_gpu_and_host_memory(rank):
     group = dist.new_group([0], backend="nccl")
     if rank.index != 0:
         return
-    transport = Group(group).transport()
+    transport = Group(group).transport(rank.device)
     sent = [torch.arange(999, device=device) for device in (rank.device, "cpu")]
     received = [torch.zeros_like(tensor) for tensor in sent]
     torch.cuda.synchronize()

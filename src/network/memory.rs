@@ -41,12 +41,12 @@ pub(super) unsafe fn upload<T: Copy>(engine: &mut Engine, address: u64, items: &
     unsafe { engine.copy_now(address, items.as_ptr() as u64, size_of_val(items)) }
 }
 
-/// Memory of the backend that only grows.
+/// Memory of the backend that only grows. Freeing could wait for a kernel that waits for this rank.
 #[derive(Default)]
 pub(super) struct Scratch {
     address: u64,
     bytes: usize,
-    storage: Option<Storage>,
+    storage: Vec<Storage>,
 }
 
 impl Scratch {
@@ -55,7 +55,8 @@ impl Scratch {
         if bytes > self.bytes {
             let bytes = bytes.next_power_of_two();
             let (address, storage) = engine.alloc(bytes)?;
-            (self.address, self.bytes, self.storage) = (address, bytes, Some(storage));
+            (self.address, self.bytes) = (address, bytes);
+            self.storage.push(storage);
         }
         Ok(self.address)
     }
@@ -124,6 +125,8 @@ impl Staging {
         outbound: bool,
     ) -> Result<()> {
         let Some(mirror) = self.mirror else { return Ok(()) };
+        // Behind a waiting kernel, these could hold up the copies of a thread that it waits for.
+        engine.drain()?;
         messages.iter().try_for_each(|message| {
             let (pinned, device) = (message.address, message.address - mirror + self.address);
             let (to, from) = if outbound { (pinned, device) } else { (device, pinned) };

@@ -107,6 +107,10 @@ impl Network {
                 "make it outside the graph, or keep the expert group in one NVLink domain",
             ));
         }
+        // A dispatch follows its route at once, even if that has failed.
+        if mailbox.fatal().is_some() {
+            return Ok(());
+        }
         self.calls += 1;
         let call = abi::Call { reports: mailbox.host_address(), ..*call };
         // SAFETY: of this job's addresses, the judge uses only the mailbox.
@@ -132,7 +136,9 @@ impl Network {
         };
         self.staging.abandon();
         let (missing, result) = match stop {
-            Stop::Lost(awaited) => (self.wire.roll_call(ROLL_CALL).unwrap_or(awaited), Ok(())),
+            Stop::Lost(awaited) => {
+                (self.find_missing(awaited, !judge.greetings.is_empty()), Ok(()))
+            }
             // The others will miss this rank.
             Stop::Failed(error) => (vec![self.domains.rank], Err(error)),
         };
@@ -164,6 +170,22 @@ impl Network {
                 }
             }
         }
+    }
+
+    /// Tells the ranks that are gone from those that were only waiting, or are merely later.
+    fn find_missing(&mut self, mut awaited: Vec<usize>, mid_call: bool) -> Vec<usize> {
+        let mut silent = self.wire.roll_call(ROLL_CALL);
+        if silent.is_empty() {
+            return awaited;
+        }
+        awaited.retain(|rank| silent.contains(rank));
+        // Mid-call a rank waits for only one rank of a host, and the others may have gone with it.
+        let domain = |rank: &usize| self.domains.of_rank[*rank];
+        let is_implicated = |rank: &usize| {
+            awaited.iter().any(|other| other == rank || mid_call && domain(other) == domain(rank))
+        };
+        silent.retain(|rank| awaited.is_empty() || is_implicated(rank));
+        silent
     }
 
     /// Exchanges greetings, and says whether the call proceeds.

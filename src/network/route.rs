@@ -3,7 +3,7 @@
 
 use super::memory::{download, upload};
 use super::plans::Routed;
-use super::{Network, Outcome};
+use super::{Network, Outcome, Stop};
 use crate::abi;
 use crate::engine::Engine;
 use crate::host::{self, Job, Judge, plan};
@@ -38,6 +38,9 @@ impl Network {
         let mut on_host = Judge { job, epoch, roster, present, greetings: Vec::new() };
         let outcome = self.route_on_host(&mut on_host);
         judge.greetings = on_host.greetings;
+        if matches!(outcome, Err(Stop::Failed(_))) && judge.greetings.is_empty() {
+            return outcome;
+        }
 
         let (plan, ranks) = (copy.plan, self.domains.ranks());
         let header: abi::PlanHeader = job.get(plan.header, 0);

@@ -61,11 +61,11 @@ impl Wire {
         Ok(self.exchange(vec![items.to_vec(); self.ranks], |_| items.len())?.concat())
     }
 
-    /// The ranks that have not also given up within `patience`, if there are any.
-    pub(super) fn roll_call(&mut self, patience: Duration) -> Option<Vec<usize>> {
+    /// The ranks that have not also given up within `patience`.
+    pub(super) fn roll_call(&mut self, patience: Duration) -> Vec<usize> {
         match self.exchange_on(ROLL_CALL, patience, vec![vec![0_u8]; self.ranks], |_| 1) {
-            Err(Stop::Lost(silent)) => Some(silent),
-            _ => None,
+            Err(Stop::Lost(silent)) => silent,
+            _ => Vec::new(),
         }
     }
 

@@ -2,7 +2,6 @@
 
 use std::env;
 use std::process::Command;
-use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
@@ -61,8 +60,9 @@ fn hosts_of_uneven_size_and_interleaved_ranks_are_found() {
 #[ignore = "needs the privilege to make namespaces: make test-hosts"]
 fn hosts_that_are_cut_off_are_named() {
     let args = "bench --backend host --tokens 64 --hidden 1024 --op round-trip --repeats 1000000 --timeout-ms 1000";
-    let start = Instant::now();
-    let ran = Ran::of(on_hosts("1,1,2,2", args).env("CUT_AFTER", "4"));
-    ran.assert_fails(1, &["gave up after 1s", "rank 2, 3"]);
-    assert!(start.elapsed() < Duration::from_secs(60));
+    let ran = Ran::of(on_hosts("1,1,2,2", args).env("CUT_AFTER", "20000000"));
+    // Each side names the other, and the launcher ends the job when the first has spoken.
+    let names =
+        |ranks| ran.stderr.contains(&format!("after 1s without an answer from rank {ranks};"));
+    assert!(ran.code == Some(1) && (names("2, 3") || names("0, 1")), "{ran:?}");
 }

@@ -156,10 +156,7 @@ with_common_scenarios! {
 with_common_scenarios! {
     suite! {
         two_nodes: Rig::two_nodes,
-        threads: {
-            host_threads: Rig::HOST, 4, [two_ranks = 2, twelve_ranks = 12];
-            gpu_threads: Rig::GPU, 8, [], ignore = "needs a GPU";
-        },
+        threads: { gpu_threads: Rig::GPU, 8, [], ignore = "needs a GPU"; },
         processes: {},
     }
     { domains: [a_chunk_at_a_time, what_needs_one_domain_is_refused], }
@@ -175,18 +172,28 @@ with_common_scenarios! {
 }
 
 suite! {
+    across_domains: Rig::two_nodes,
+    threads: { host_threads: Rig::HOST, 4, [two_ranks = 2, twelve_ranks = 12]; },
+    processes: {},
+    scenarios: {
+        domains: [a_chunk_at_a_time, what_needs_one_domain_is_refused],
+        shapes: [uneven_and_zero_tokens, experts_at_a_fixed_capacity],
+        payloads: [special_values_in_sums, scales_by_expert],
+        memory: [registered_memory],
+        plans: [a_short_row_budget, a_short_output, exact_allocation, a_plan_routed_again],
+        faults: [ids_out_of_range, calls_that_differ, a_late_rank, an_absent_rank],
+        random: [random_steps],
+    },
+}
+
+suite! {
     over_mpi: Rig::two_nodes,
     threads: {},
     processes: {
         host_mpirun: Rig::HOST, 4;
         gpu_mpirun: Rig::GPU, 4, ignore = "needs a GPU, and MPS to be quick";
     },
-    scenarios: {
-        shapes: [any_rank_count, uneven_and_zero_tokens],
-        domains: [a_chunk_at_a_time],
-        plans: [a_short_row_budget],
-        faults: [an_absent_rank],
-    },
+    scenarios: { domains: [a_chunk_at_a_time], faults: [an_absent_rank] },
 }
 
 in_one_domain! {

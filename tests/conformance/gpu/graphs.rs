@@ -205,3 +205,28 @@ fn a_call_across_domains_is_refused_and_the_capture_survives() {
         });
     });
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_replay_between_the_halves_of_a_call_leaves_it_alone() {
+    Rig::GPU.latency().on_threads(RANKS, |rank| {
+        with_stream(rank, |station, stream| {
+            let [mut replayed, mut split] = [1, 2].map(|seed| {
+                Prepared::new(station, &Step { layout: EXPERT_MAJOR, seed, ..Step::default() })
+            });
+            let graph = capture(station, stream, |buffer| replayed.enqueue(buffer, Call::Dispatch));
+            // One of the two rounds gives the started call the index that the graph has.
+            for _ in 0..2 {
+                let outcome = station.together(|buffer| {
+                    let pending = split.start(buffer, Call::Dispatch)?;
+                    graph.launch().unwrap();
+                    buffer.finish(pending)
+                });
+                outcome.unwrap();
+                split.check(station, Call::Dispatch);
+                split.poison_outputs(station);
+            }
+            replayed.check(station, Call::Dispatch);
+        });
+    });
+}

@@ -1,7 +1,7 @@
 //! Bad input, and ranks that disagree or stay away.
 
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ferro_ep::{Buffer, DType, Error, Input, Output, PlanSpec, Routing, ScaleFormat, Sum};
 
@@ -165,7 +165,7 @@ pub fn a_late_rank(rank: Rank) {
 }
 
 pub fn an_absent_rank(rank: Rank) {
-    let deadline = Duration::from_millis(1500);
+    let deadline = Duration::from_millis(2000);
     for (call, name) in [(Call::Dispatch, "dispatch"), (Call::Combine, "combine")] {
         rank.with(rank.config(64, 272, 4).timeout(deadline), |station| {
             let mut prepared = Prepared::new(station, &Step::default());
@@ -173,7 +173,10 @@ pub fn an_absent_rank(rank: Rank) {
             let present = !rank.is_last();
             let attend =
                 |buffer: &mut _| if present { prepared.enqueue(buffer, call) } else { Ok(()) };
+            rank.barrier();
+            let start = Instant::now();
             let outcome = station.together(attend);
+            assert!(start.elapsed() < 2 * deadline, "the deadline passed twice");
             if !present {
                 return;
             }
