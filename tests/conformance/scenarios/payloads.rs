@@ -90,10 +90,10 @@ pub fn opaque_rows_with_any_scales(rank: Rank) {
 }
 
 pub fn scales_by_expert(rank: Rank) {
-    const CAPACITY: usize = 68;
+    let capacity = 20 * rank.count() + 8;
     let (to, layout) = (
-        Strides::ByExpert(CAPACITY),
-        Layout::ExpertMajor { alignment: 4, capacity: Some(CAPACITY) },
+        Strides::ByExpert(capacity),
+        Layout::ExpertMajor { alignment: 4, capacity: Some(capacity) },
     );
     let step = Step { hidden: 640, layout, ..Step::default() };
     let opaque = |scale, width| Payload::Opaque { scale, width, from: Strides::Dense, to };
