@@ -32,6 +32,14 @@ fn virtual_domains_under_open_mpi() {
 }
 
 #[test]
+fn bench_checks_and_times_a_flat_alltoallv_too() {
+    let args = format!("bench --json {SMALL} --topology vnode:2 --repeats 1");
+    let records = Ran::of(&mut launch(4, &args)).records();
+    assert_crosses_once(&records, 2);
+    assert!(records.iter().all(|record| number(record, "alltoallv_us") > 0.0));
+}
+
+#[test]
 #[ignore = "needs a build for MPICH: make test-mpich"]
 fn virtual_domains_under_mpich() {
     let program = env::var("FERRO_EP_MPICH_PROGRAM").expect("run this with make test-mpich");

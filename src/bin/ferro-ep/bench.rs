@@ -13,6 +13,7 @@ use crate::oracle::verify;
 use crate::report::{Column, Report};
 use crate::team::Team;
 use crate::timing::seconds_per_call;
+use crate::workload::Workload;
 use crate::{baseline, graph, sweep};
 
 pub const DEFAULTS: Defaults = Defaults {
@@ -74,8 +75,9 @@ pub fn run(team: &Team, job: &Job, repeats: Option<usize>) -> Result<()> {
             ("time_sliced", json!(machine.time_sliced)),
         ];
         if let Some(world) = rival.filter(|_| baseline::covers(trial.workload)) {
-            let theirs =
-                baseline::seconds_per_call(team, world, trial.workload, repeats, job.timeout)?;
+            // It knows no domains, so its sums are rounded as in one.
+            let flat = Workload::new(job, &trial.workload.case, team.rank(), &[]);
+            let theirs = baseline::seconds_per_call(team, world, &flat, repeats, job.timeout)?;
             record.push(("alltoallv_us", json!(rounded(theirs * 1e6))));
             record.push(("speedup", json!(rounded(theirs / seconds))));
         }
