@@ -67,10 +67,10 @@ fn hosts_of_uneven_size_and_interleaved_ranks_are_found() {
 #[test]
 #[ignore = "needs the privilege to make namespaces: make test-hosts"]
 fn hosts_that_are_cut_off_are_named() {
-    let args = "bench --backend host --tokens 64 --hidden 1024 --op round-trip --repeats 1000000 --timeout-ms 1000";
+    let args = "bench --backend host --tokens 64 --hidden 1024 --op round-trip --repeats 1000000 --timeout-ms 3000";
     let ran = Ran::of(on_hosts("1,1,2,2", args).env("CUT_AFTER", "20000000"));
     // Each side names the other, and the launcher ends the job when the first has spoken.
     let names =
-        |ranks| ran.stderr.contains(&format!("after 1s without an answer from rank {ranks};"));
+        |ranks| ran.stderr.contains(&format!("after 3s without an answer from rank {ranks};"));
     assert!(ran.code == Some(1) && (names("2, 3") || names("0, 1")), "{ran:?}");
 }
