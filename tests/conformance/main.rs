@@ -84,8 +84,8 @@ macro_rules! in_one_domain {
     };
 }
 
-/// Adds the scenarios that hold in any topology to a suite's own.
-macro_rules! with_common_scenarios {
+/// Adds the scenarios that hold in any protocol and topology to a suite's own.
+macro_rules! with_data_scenarios {
     ($suite:ident! { $($head:tt)* } { $($own:tt)* }) => {
         $suite! { $($head)* scenarios: {
             $($own)*
@@ -111,6 +111,16 @@ macro_rules! with_common_scenarios {
                 fused_quantisation,
                 fused_quantisation_of_edge_blocks,
             ],
+            random: [random_steps],
+        }}
+    };
+}
+
+/// Also adds those of the throughput protocol that hold in any topology.
+macro_rules! with_common_scenarios {
+    ($suite:ident! { $($head:tt)* } { $($own:tt)* }) => {
+        with_data_scenarios! { $suite! { $($head)* } {
+            $($own)*
             memory: [
                 any_mix_of_shared_and_ordinary,
                 scales_apart_from_their_rows,
@@ -143,7 +153,6 @@ macro_rules! with_common_scenarios {
                 a_late_rank,
                 an_absent_rank,
             ],
-            random: [random_steps],
         }}
     };
 }
@@ -196,9 +205,9 @@ suite! {
     scenarios: { domains: [a_chunk_at_a_time], faults: [an_absent_rank] },
 }
 
-in_one_domain! {
-    latency: Rig::latency,
-    scenarios: {
+with_data_scenarios! {
+    in_one_domain! { latency: Rig::latency, }
+    {
         decode: [
             a_decode_step,
             halves_in_every_order_with_slow_ranks,
@@ -207,32 +216,9 @@ in_one_domain! {
             ranks_that_disagree_or_stay_away,
             the_capacity_decides_the_mode_and_bounds_the_buffer,
         ],
-        shapes: [
-            any_rank_count,
-            hidden_sizes,
-            topk_values,
-            expert_counts,
-            uneven_and_zero_tokens,
-            all_tokens_to_one_rank,
-            repeated_ids,
-            masked_slots_with_nan_weights,
-            aligned_experts,
-            experts_at_a_fixed_capacity,
-        ],
-        payloads: [
-            every_float_type,
-            every_bit_pattern,
-            special_values_in_sums,
-            every_sum_option,
-            opaque_rows_with_any_scales,
-            scales_by_expert,
-            fused_quantisation,
-            fused_quantisation_of_edge_blocks,
-        ],
         plans: [the_worst_case_is_enough, hundreds_of_live_plans, a_plan_routed_again],
         order: [calls_back_to_back_with_slow_ranks, sm_budgets_that_differ],
         faults: [ids_out_of_range, bad_arguments, a_late_rank],
         masks: [a_masked_rank_is_left_out, survivors_regroup_after_a_timeout, a_missing_rank_is_masked],
-        random: [random_steps],
-    },
+    }
 }
