@@ -164,7 +164,8 @@ impl ConfigBuilder {
     }
 
     /// The size of the staging ring, at most 240 MiB. The default is enough for full speed, and
-    /// any value is raised to what one chunk of tokens needs.
+    /// any value is raised to what one chunk of tokens needs. It also bounds a chunk that travels
+    /// between memory domains.
     pub fn ring_bytes(mut self, bytes: impl Into<Option<usize>>) -> Self {
         self.0.ring_bytes = bytes.into();
         self
