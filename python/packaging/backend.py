@@ -2,6 +2,8 @@
 
 import importlib.metadata
 import os
+import shlex
+import subprocess
 
 from maturin import *  # noqa: F403
 
@@ -14,10 +16,19 @@ def _installed(distribution: str, name: str) -> str | None:
     return next((str(file.locate()) for file in files if file.name == name), None)
 
 
+def _builtin_headers() -> str:
+    command = [*shlex.split(os.environ.get("CC") or "cc"), "-print-file-name=include"]
+    try:
+        return subprocess.check_output(command, text=True).strip()
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise SystemExit(f"the C compiler does not run ({error}); install one, or set CC") from None
+
+
 # The user's own choice comes first. Without build isolation, the crate looks for the system's.
-for variable, path in (
-    ("NVCC", _installed("nvidia-cuda-nvcc", "nvcc")),
-    ("LIBCLANG_PATH", _installed("libclang", "libclang.so")),
-):
-    if path is not None:
-        os.environ.setdefault(variable, path)
+if nvcc := _installed("nvidia-cuda-nvcc", "nvcc"):
+    os.environ.setdefault("NVCC", nvcc)
+if "LIBCLANG_PATH" not in os.environ and (libclang := _installed("libclang", "libclang.so")):
+    os.environ["LIBCLANG_PATH"] = libclang
+    # pip's libclang has no stddef.h or other builtin headers, so it borrows the C compiler's.
+    given = os.environ.get("BINDGEN_EXTRA_CLANG_ARGS", "")
+    os.environ["BINDGEN_EXTRA_CLANG_ARGS"] = f"{given} -idirafter {shlex.quote(_builtin_headers())}"
