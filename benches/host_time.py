@@ -36,10 +36,13 @@ def measure(mode: str, autograd: bool) -> dict[str, float]:
     limits = {"max_tokens": TOKENS, "hidden": HIDDEN, "topk": TOPK, "experts": EXPERTS}
     with ferro_ep.Buffer(mode=mode, max_rows=TOKENS * TOPK * 2, **limits) as buffer:
         rows, plan = buffer.dispatch(x, ids, weights)
-        return {
+        times = {
             "dispatch": host_us(lambda: buffer.dispatch(x, ids, weights)),
             "combine": host_us(lambda: buffer.combine(rows, plan)),
         }
+        if not autograd:
+            times["dispatch_fp8"] = host_us(lambda: buffer.dispatch_fp8(x, ids, weights))
+        return times
 
 
 def main() -> None:

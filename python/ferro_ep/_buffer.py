@@ -5,10 +5,11 @@ from contextlib import AbstractContextManager
 from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
-from ferro_ep import _native, _operations
+from ferro_ep import _autograd, _native, _operators
+from ferro_ep._endpoint import EXACT, Endpoint
 from ferro_ep._engine import Engine, Settings, resolve_device
 from ferro_ep._group import AnyGroup, Group
 from ferro_ep.errors import InvalidArgumentError
@@ -29,7 +30,8 @@ class Plan:
     def __init__(
         self, buffer: "Buffer", memory: Tensor, tokens: int, weights: Tensor | None
     ) -> None:
-        self._buffer, self._memory, self._tokens, self._weights = buffer, memory, tokens, weights
+        self._buffer, self._weights = buffer, weights
+        self._memory, self._tokens = memory, tokens
 
     @property
     def offsets(self) -> Tensor:
@@ -114,10 +116,10 @@ class Buffer:
             tokens=max_tokens,
             rows=max_rows,
         )
-        self._endpoint = _operations.Endpoint(self._engine, spec)
+        self._endpoint = Endpoint(self._engine, spec)
         self._local_experts = range(*spec.experts)
         # Plain values, which torch.compile can read.
-        self._key, self._plan_words = self._endpoint.key, spec.bytes // 4
+        self._key, self._plan_words = _operators.register(self._endpoint), spec.bytes // 4
         self._rows, self._waits = spec.rows if max_rows is None else max_rows, max_rows is None
         parts = {name: spec.part(name) for name in ("offsets", "counts", "overflow")}
         self._tables = {name: (at // 4, at // 4 + rows) for name, (at, rows) in parts.items()}
@@ -153,18 +155,22 @@ class Buffer:
             for the exact count, or takes the worst case if it is being compiled or captured.
             Rows past `plan.offsets[-1]` are uninitialised, and so are their gradients.
         """
+        rows = self._rows
         if is_compiling():
-            run, rows = _operations.dispatch_operator, self._rows
+            # The weights get their gradient from combine, not from here.
+            weights = topk_weights.detach() if isinstance(topk_weights, Tensor) else topk_weights
+            out, memory = _operators.dispatch(
+                x, topk_idx, weights, self._key, rows, self._plan_words
+            )
+            return out, Plan(self, memory, x.shape[0], topk_weights)
+        if self._waits and not self._engine.is_capturing():
+            rows = EXACT
+        if _needs_grad(x):
+            rest = (self._endpoint, topk_idx, topk_weights, rows)
+            out, (memory, tokens) = _autograd.dispatch(x, rest)
         else:
-            run = _operations.Dispatch.apply if _needs_grad(x) else _operations.dispatch
-            exact = self._waits and not self._engine.is_capturing()
-            rows = _operations.EXACT if exact else self._rows
-        # The weights get their gradient from combine, not from here.
-        weights = topk_weights
-        if weights is not None and _needs_grad(weights):
-            weights = weights.detach()
-        out, memory = run(x, topk_idx, weights, self._key, rows, self._plan_words)
-        return out, Plan(self, memory, x.shape[0], topk_weights)
+            out, _, memory, tokens = self._endpoint.dispatch(x, topk_idx, topk_weights, rows)
+        return out, Plan(self, memory, tokens, topk_weights)
 
     def dispatch_fp8(
         self,
@@ -182,11 +188,16 @@ class Buffer:
         """
         if _needs_grad(x):
             raise InvalidArgumentError("dispatch_fp8 has no gradient; detach x, or use dispatch")
-        run = _operations.dispatch_fp8_operator if is_compiling() else _operations.dispatch_fp8
-        out, scales, memory = run(
-            x, topk_idx, topk_weights, self._key, self._rows, self._plan_words, scale_format
-        )
-        return out, scales, Plan(self, memory, x.shape[0], topk_weights)
+        if is_compiling():
+            out, scales, memory = _operators.dispatch_fp8(
+                x, topk_idx, topk_weights, self._key, self._rows, self._plan_words, scale_format
+            )
+            tokens = x.shape[0]
+        else:
+            out, scales, memory, tokens = self._endpoint.dispatch_fp8(
+                x, topk_idx, topk_weights, self._rows, scale_format
+            )
+        return out, scales, Plan(self, memory, tokens, topk_weights)
 
     def combine(self, rows: Tensor, plan: Plan) -> Tensor:
         """Sums each token's rows, times its weights if dispatch had any, to `[tokens, hidden]`.
@@ -196,13 +207,14 @@ class Buffer:
         """
         if not isinstance(plan, Plan) or plan._buffer is not self:
             raise InvalidArgumentError("the plan is not this buffer's; pass one from its dispatch")
+        memory, tokens, weights = plan._memory, plan._tokens, plan._weights
+        out: Tensor
         if is_compiling():
-            run = _operations.combine_operator
-        elif _needs_grad(rows) or _needs_grad(plan._weights):
-            run = _operations.Combine.apply
+            out = _operators.combine(rows, memory, weights, self._key, tokens)
+        elif _needs_grad(rows) or _needs_grad(weights):
+            out = _autograd.combine(rows, weights, (self._endpoint, memory, tokens))
         else:
-            run = _operations.combine
-        out: Tensor = run(rows, plan._memory, plan._weights, self._key, plan._tokens)
+            out = self._endpoint.combine(rows, memory, tokens, weights is not None)
         return out
 
     def shared_memory(self) -> AbstractContextManager[None]:
@@ -244,4 +256,4 @@ class Buffer:
 
 
 def _needs_grad(tensor: object) -> bool:
-    return getattr(tensor, "requires_grad", False) and torch.is_grad_enabled()
+    return getattr(tensor, "requires_grad", False) and is_grad_enabled()

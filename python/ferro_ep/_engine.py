@@ -60,6 +60,8 @@ class Engine:
         size = heap_size(settings.heap_bytes)
         self.settings = dataclasses.replace(settings, heap_bytes=size)
         self.heap = Heap(device)
+        # Makes an ordinary tensor.
+        self.empty = _native.Allocator(device).matrix
         self.bad_ids = _HeldError()
         self._abandon: weakref.finalize[Any, Any] | None = None
         if self.is_cuda:
@@ -72,6 +74,8 @@ class Engine:
             self.native = _native.Engine(group, self.settings, device, None)
             if size:
                 self.heap = HostHeap(device, self.native, size)
+        # None spares a call that would only make an ordinary tensor.
+        self.empty_shared = self.heap.empty if size else None
 
     def close(self) -> None:
         if self.is_capturing() or is_inside_pool():
@@ -81,20 +85,12 @@ class Engine:
         try:
             self.native.close(self.group)
         finally:
-            self.heap = Heap(self.device)
+            self.heap, self.empty_shared = Heap(self.device), None
             if self._abandon is not None:
                 self._abandon.detach()
 
     def is_capturing(self) -> bool:
         return self.is_cuda and torch.cuda.is_current_stream_capturing()
-
-    def new_plan(self, spec: _native.Spec, tokens: int) -> _native.Plan:
-        memory = torch.empty(spec.bytes // 4, dtype=torch.int32, device=self.device)
-        return _native.Plan(self.native, spec, memory, tokens)
-
-    def empty(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-        """An ordinary tensor."""
-        return torch.empty(rows, columns, dtype=dtype, device=self.device)
 
     def check_rows(self, x: Tensor, tokens: int) -> None:
         """Refuses what dispatch would, for a call that routes first."""

@@ -46,7 +46,7 @@ class Heap:
     """A heap with no room: all tensors are ordinary."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self._allocator = device, _native.Allocator(device)
         self._addresses = range(0)
 
     def __contains__(self, tensor: Tensor) -> bool:
@@ -54,7 +54,7 @@ class Heap:
 
     def empty(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         """A shared tensor if there is room, else an ordinary one."""
-        return torch.empty(rows, columns, dtype=dtype, device=self._device)
+        return self._allocator.matrix(rows, columns, dtype)
 
     def allocating(self) -> AbstractContextManager[None]:
         """Directs this thread's allocations to the heap, as far as the device allows."""
@@ -97,40 +97,47 @@ class CudaHeap(Heap):
         self._size = size
         self._current_stream = stream
         self._stream: int | None = None
-        self._pool: torch.cuda.MemPool | None = None
+        self._pool: _Pool | None = None
         self._live: dict[weakref.ref[torch.UntypedStorage], int] = {}
 
     def empty(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         needed = rows * columns * dtype.itemsize
         size = max(needed, 2 * _SMALL_BYTES)
         # The pool could spill too, but would then keep that memory from the rest of the program.
-        if not needed or sum(self._live.values()) + size > self._size or not self._is_open():
-            return super().empty(rows, columns, dtype)
-        with _Allocating(self._pool, self._device):
+        fits = needed and sum(self._live.values()) + size <= self._size
+        pool = self._open_pool() if fits else None
+        if pool is None:
+            return self._allocator.matrix(rows, columns, dtype)
+        entered = pool.enter()
+        try:
             if size == needed:
-                tensor = torch.empty(rows, columns, dtype=dtype, device=self._device)
+                tensor = self._allocator.matrix(rows, columns, dtype)
             else:
-                tensor = torch.empty(size // dtype.itemsize, dtype=dtype, device=self._device)
-                tensor.resize_(rows, columns)
+                tensor = self._allocator.vector(size // dtype.itemsize, dtype).resize_(
+                    rows, columns
+                )
+        finally:
+            if entered:
+                pool.leave()
         self._live[weakref.ref(tensor.untyped_storage(), self._live.pop)] = size
         return tensor
 
     def allocating(self) -> AbstractContextManager[None]:
-        return _Allocating(self._pool, self._device) if self._is_open() else super().allocating()
+        pool = self._open_pool()
+        return super().allocating() if pool is None else _Allocating(pool)
 
-    def _is_open(self) -> bool:
+    def _open_pool(self) -> "_Pool | None":
         if torch.cuda.is_current_stream_capturing():
-            return False
+            return None
         if self._unclaimed is not None:
             block, self._unclaimed = self._unclaimed, None
             self._claim(block)
-        return self._stream == self._current_stream()
+        return self._pool if self._stream == self._current_stream() else None
 
     def _claim(self, block: _native.Block) -> None:
         try:
-            with torch.cuda.device(self._device):
-                self._pool = torch.cuda.MemPool(_allocator().allocator())
-            with block, _Allocating(self._pool, self._device):
+            self._pool = _Pool(self._device)
+            with block, _Allocating(self._pool):
                 whole = torch.empty(self._size, dtype=torch.uint8, device=self._device)
             problem = None if whole.data_ptr() == block.address else "it took other memory"
         except RuntimeError as error:
@@ -146,29 +153,42 @@ class CudaHeap(Heap):
             )
 
 
+class _Pool:
+    """`torch.cuda.use_mem_pool`, but it can be nested and costs a fraction of the time."""
+
+    def __init__(self, device: torch.device) -> None:
+        with torch.cuda.device(device):
+            self._pool = torch.cuda.MemPool(_pluggable().allocator())
+        self._index, self._id = device.index, self._pool.id
+
+    def enter(self) -> bool:
+        """Returns whether to leave it: inside another pool, that one keeps the thread."""
+        if _thread.pool is not None:
+            return False
+        torch._C._cuda_beginAllocateCurrentThreadToPool(self._index, self._id)
+        _thread.pool = self
+        return True
+
+    def leave(self) -> None:
+        _thread.pool = None
+        torch._C._cuda_endAllocateToPool(self._index, self._id)
+        torch._C._cuda_releasePool(self._index, self._id)
+
+
 class _Allocating:
-    """`torch.cuda.use_mem_pool`, but it can be nested and costs half the time."""
-
-    __slots__ = ("_index", "_outer", "_pool")
-
-    def __init__(self, pool: Any, device: torch.device) -> None:
-        self._pool, self._index = pool, device.index
+    def __init__(self, pool: _Pool) -> None:
+        self._pool = pool
 
     def __enter__(self) -> None:
-        self._outer = _thread.pool
-        if self._outer is None:
-            torch._C._cuda_beginAllocateCurrentThreadToPool(self._index, self._pool.id)
-            _thread.pool = self._pool
+        self._entered = self._pool.enter()
 
     def __exit__(self, *exception: object) -> None:
-        if self._outer is None:
-            _thread.pool = None
-            torch._C._cuda_endAllocateToPool(self._index, self._pool.id)
-            torch._C._cuda_releasePool(self._index, self._pool.id)
+        if self._entered:
+            self._pool.leave()
 
 
 @functools.cache
-def _allocator() -> Any:
+def _pluggable() -> Any:
     allocator = torch.cuda.memory.CUDAPluggableAllocator(
         _native.__file__, "ferro_ep_allocate", "ferro_ep_free"
     )

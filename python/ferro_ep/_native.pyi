@@ -1,12 +1,18 @@
 from collections.abc import Callable
 from typing import Literal, TypeAlias, final
 
-from torch import Tensor, device
+from torch import Tensor, device, dtype
 
 from ferro_ep._engine import Settings
 from ferro_ep._group import Group
 
 _Rule: TypeAlias = Literal["plain", "weighted", "unsummed", "rank_order"]
+
+@final
+class Allocator:
+    def __new__(cls, device: device) -> Allocator: ...
+    def vector(self, length: int, dtype: dtype) -> Tensor: ...
+    def matrix(self, rows: int, columns: int, dtype: dtype) -> Tensor: ...
 
 @final
 class Block:
@@ -64,7 +70,9 @@ class Spec:
 
 @final
 class Plan:
-    def __new__(cls, engine: Engine, spec: Spec, memory: Tensor, tokens: int) -> Plan: ...
+    def __new__(
+        cls, engine: Engine, spec: Spec, tokens: int, memory: Tensor | None = None
+    ) -> Plan: ...
     @property
     def spec(self) -> Spec: ...
     @property
@@ -116,3 +124,16 @@ def combine_backward(
     engine: Engine, plan: Plan, grad: Tensor, rows: Tensor, grad_rows: Tensor, grad_weights: Tensor
 ) -> None: ...
 def combine_weights(engine: Engine, plan: Plan, weights: Tensor, out: Tensor) -> None: ...
+def whole_dispatch(
+    engine: Engine,
+    spec: Spec,
+    x: Tensor,
+    topk_idx: Tensor,
+    weights: Tensor | None,
+    rows: int,
+    shared: Callable[[int, int, dtype], Tensor] | None,
+    quantize: str | None,
+) -> tuple[Tensor, Tensor | None, Tensor, int]: ...
+def whole_combine(
+    engine: Engine, spec: Spec, rows: Tensor, memory: Tensor, tokens: int, weighted: bool
+) -> Tensor: ...

@@ -6,6 +6,7 @@ use std::time::Duration;
 use ferro_ep::{Backend, Buffer, Config, DType, Memory, Mode, Result, View};
 use pyo3::prelude::*;
 
+use crate::allocator::Allocator;
 use crate::errors::{invalid, raise};
 use crate::group::Group;
 use crate::heap::Block;
@@ -16,6 +17,7 @@ pub(crate) struct Engine {
     /// Awaited only without the GIL.
     open: Mutex<Option<Open>>,
     pub(crate) reader: Reader,
+    pub(crate) allocator: Allocator,
     /// On a GPU, returns the calling thread's `CUstream`.
     current_stream: Option<Py<PyAny>>,
 }
@@ -68,12 +70,12 @@ impl Engine {
     ) -> PyResult<Self> {
         let (py, ordinal) = (device.py(), device.getattr("index")?.extract()?);
         let backend = if current_stream.is_some() { Backend::Cuda } else { Backend::Host };
-        let reader = Reader::new(device, backend)?;
+        let (reader, allocator) = (Reader::new(device, backend)?, Allocator::new(device)?);
         group.device = Some(device.clone().unbind());
         let buffer = py.detach(|| Buffer::new(&group, &settings.config(backend, ordinal)?));
         let buffer = buffer.map_err(|error| raise(py, error))?;
         let open = Mutex::new(Some(Open { buffer, stream: None }));
-        Ok(Self { open, reader, current_stream })
+        Ok(Self { open, reader, allocator, current_stream })
     }
 
     fn close(&self, py: Python<'_>, group: Group) -> PyResult<()> {

@@ -8,11 +8,11 @@ use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use cudarc::driver::result;
+use cudarc::driver::{DriverError, result};
 use ferro_ep::Tensor;
 use pyo3::prelude::*;
 
-use crate::context::in_context;
+use crate::context::Context;
 
 thread_local! {
     static OFFERED: RefCell<Option<Arc<Tensor>>> = const { RefCell::new(None) };
@@ -72,6 +72,13 @@ extern "C" fn ferro_ep_free(address: *mut c_void, _bytes: usize, device: c_int, 
         // SAFETY: it came from `malloc_sync` above, and PyTorch frees a segment once.
         None => unsafe { result::free_sync(address as u64) },
     });
+}
+
+fn in_context<T>(
+    device: c_int,
+    call: impl FnOnce() -> Result<T, DriverError>,
+) -> Result<T, DriverError> {
+    Context::of(device)?.run(call)
 }
 
 fn lent() -> MutexGuard<'static, BTreeMap<u64, Arc<Tensor>>> {

@@ -5,7 +5,7 @@ use std::ffi::{CString, c_int};
 use cudarc::driver::result;
 use pyo3::prelude::*;
 
-use crate::context::in_context;
+use crate::context::Context;
 use crate::errors::driver_failed;
 
 const THREADS: u32 = 256;
@@ -21,7 +21,7 @@ static FATBIN: &Aligned<[u8]> =
 /// A kernel on one GPU. It stays loaded, since graphs may hold it.
 #[pyclass(frozen, module = "ferro_ep._native")]
 pub(crate) struct Kernel {
-    ordinal: c_int,
+    context: Context,
     function: usize,
 }
 
@@ -35,9 +35,11 @@ impl Kernel {
             let module = result::module::load_data(FATBIN.0.as_ptr().cast())?;
             result::module::get_function(module, name).map(|function| function as usize)
         };
-        let function = py.detach(|| in_context(ordinal, load));
-        let function = function.map_err(|error| driver_failed(py, "loading a kernel", error))?;
-        Ok(Self { ordinal, function })
+        let kernel = py.detach(|| {
+            let context = Context::of(ordinal)?;
+            Ok(Self { context, function: context.run(load)? })
+        });
+        kernel.map_err(|error| driver_failed(py, "loading a kernel", error))
     }
 
     /// Starts up to `threads` threads, after zeroing some bytes at an address.
@@ -66,7 +68,7 @@ impl Kernel {
                 result::launch_kernel(function, grid, block, shared_bytes, stream, &mut pointers)
             }
         };
-        let outcome = py.detach(|| in_context(self.ordinal, enqueue));
+        let outcome = py.detach(|| self.context.run(enqueue));
         outcome.map_err(|error| driver_failed(py, "launching a kernel", error))
     }
 }

@@ -1,9 +1,11 @@
 //! `ferro_ep._native`: the engine, for the Python package alone.
 //!
-//! It reads tensors through their Python attributes, so it links no libtorch. The package
-//! allocates all outputs and keeps every tensor alive, in stream order, until its call has run.
+//! It reads tensors through DLPack and makes them through Python, so it links no libtorch. The
+//! package keeps every tensor alive, in stream order, until its call has run.
 
+mod allocator;
 mod context;
+mod dlpack;
 mod engine;
 mod errors;
 mod group;
@@ -12,9 +14,12 @@ mod kernel;
 mod operations;
 mod plan;
 mod tensors;
+mod whole;
 
 #[pyo3::pymodule]
 mod _native {
+    #[pymodule_export]
+    use crate::allocator::Allocator;
     #[pymodule_export]
     use crate::engine::Engine;
     #[pymodule_export]
@@ -25,4 +30,6 @@ mod _native {
     use crate::operations::{Pending, combine, combine_backward, combine_weights, dispatch, route};
     #[pymodule_export]
     use crate::plan::{Plan, Spec};
+    #[pymodule_export]
+    use crate::whole::{whole_combine, whole_dispatch};
 }

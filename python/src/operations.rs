@@ -4,7 +4,7 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use ferro_ep::{Input, Output, Routing, ScaleFormat, Sum};
+use ferro_ep::{Input, Output, Routing, ScaleFormat, Sum, View};
 use pyo3::prelude::*;
 
 use crate::engine::Engine;
@@ -45,7 +45,8 @@ pub(crate) fn route(
     topk_idx: Tensor<'_>,
     weights: Option<Tensor<'_>>,
 ) -> PyResult<()> {
-    let routing = routing(&engine.reader, &topk_idx, weights.as_ref())?;
+    let reader = &engine.reader;
+    let routing = routing(reader, reader.input("topk_idx", &topk_idx)?, weights.as_ref())?;
     engine.enqueue(topk_idx.py(), |buffer| buffer.route(&mut plan.to_route(buffer)?, routing))
 }
 
@@ -82,8 +83,8 @@ pub(crate) fn dispatch(
         }
         None => rows.into(),
     };
-    let routing =
-        topk_idx.as_ref().map(|ids| routing(reader, ids, weights.as_ref())).transpose()?;
+    let ids = reader.optional("topk_idx", topk_idx.as_ref())?;
+    let routing = ids.map(|ids| routing(reader, ids, weights.as_ref())).transpose()?;
     let stream = engine.stream(py)?;
     engine.on_stream(py, stream, |buffer| {
         let Some(routing) = routing else {
@@ -168,16 +169,16 @@ pub(crate) fn combine_weights(
     engine.enqueue(py, |buffer| buffer.combine_weights(&plan.routed(buffer)?, values, out))
 }
 
-fn routing<'a>(
+pub(crate) fn routing<'a>(
     reader: &Reader,
-    topk_idx: &'a Tensor<'_>,
+    topk_idx: View<'a>,
     weights: Option<&'a Tensor<'_>>,
 ) -> PyResult<Routing<'a>> {
-    let routing = Routing::new(reader.input("topk_idx", topk_idx)?);
+    let routing = Routing::new(topk_idx);
     Ok(reader.optional("topk_weights", weights)?.map_or(routing, |view| routing.weights(view)))
 }
 
-fn scale_format(py: Python<'_>, name: &str) -> PyResult<ScaleFormat> {
+pub(crate) fn scale_format(py: Python<'_>, name: &str) -> PyResult<ScaleFormat> {
     match name {
         "float32" => Ok(ScaleFormat::F32),
         "power_of_two" => Ok(ScaleFormat::PowerOfTwo),

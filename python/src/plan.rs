@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use ferro_ep::{Buffer, PlanSpec};
-use pyo3::intern;
 use pyo3::prelude::*;
 
+use crate::allocator::dtype;
 use crate::engine::Engine;
 use crate::errors::invalid;
 use crate::tensors::Tensor;
@@ -88,30 +88,40 @@ impl Spec {
     }
 }
 
-/// A plan for `tokens` tokens in `memory`.
+/// A plan for `tokens` tokens in `memory`, which is new unless it is given.
 #[pyclass(frozen, module = "ferro_ep._native")]
 pub(crate) struct Plan {
     #[pyo3(get)]
     spec: Py<Spec>,
     #[pyo3(get)]
-    memory: Py<PyAny>,
+    pub(crate) memory: Py<PyAny>,
     #[pyo3(get)]
-    tokens: usize,
+    pub(crate) tokens: usize,
     address: u64,
 }
 
 #[pymethods]
 impl Plan {
     #[new]
-    fn new(engine: &Engine, spec: Py<Spec>, memory: Tensor<'_>, tokens: usize) -> PyResult<Self> {
-        let py = memory.py();
-        let address = engine.reader.address("the plan", &memory)?;
-        let bytes: usize = memory.getattr(intern!(py, "nbytes"))?.extract()?;
-        if bytes != spec.get().bytes {
+    #[pyo3(signature = (engine, spec, tokens, memory=None))]
+    pub(crate) fn new<'py>(
+        py: Python<'py>,
+        engine: &Engine,
+        spec: Py<Spec>,
+        tokens: usize,
+        memory: Option<Tensor<'py>>,
+    ) -> PyResult<Self> {
+        let words = spec.get().bytes / size_of::<i32>();
+        let memory = match memory {
+            Some(memory) => memory,
+            None => engine.allocator.vector(words, dtype!(py, "int32")?)?,
+        };
+        let found = engine.reader.describe("the plan", &memory)?;
+        if (found.elements, found.element.1) != (words, 32) {
             let message = "the plan has another size; use it with the buffer that made it";
             return Err(invalid(py, message.into()));
         }
-        Ok(Self { spec, memory: memory.unbind(), tokens, address })
+        Ok(Self { spec, memory: memory.unbind(), tokens, address: found.address })
     }
 }
 

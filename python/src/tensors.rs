@@ -1,51 +1,61 @@
 //! PyTorch tensors as the engine's views.
 
+use dlpk::sys::DLDataTypeCode::{kDLBfloat, kDLFloat, kDLInt};
+use dlpk::sys::DLDeviceType::{kDLCPU, kDLCUDA};
 use ferro_ep::{Backend, DType, View, ViewMut};
-use pyo3::intern;
 use pyo3::prelude::*;
 
+use crate::dlpack::{Description, Exchange};
 use crate::errors::invalid;
 
 pub(crate) type Tensor<'py> = Bound<'py, PyAny>;
 
-const DTYPES: [(&str, DType); 5] = [
-    ("bfloat16", DType::Bf16),
-    ("int64", DType::I64),
-    ("float32", DType::F32),
-    ("int32", DType::I32),
-    ("float16", DType::F16),
+const DTYPES: [(&str, (u8, usize), DType); 5] = [
+    ("bfloat16", (kDLBfloat as u8, 16), DType::Bf16),
+    ("int64", (kDLInt as u8, 64), DType::I64),
+    ("float32", (kDLFloat as u8, 32), DType::F32),
+    ("int32", (kDLInt as u8, 32), DType::I32),
+    ("float16", (kDLFloat as u8, 16), DType::F16),
 ];
 
 /// Reads the tensors of one device.
 pub(crate) struct Reader {
     class: Py<PyAny>,
-    dtypes: Vec<(Py<PyAny>, DType)>,
+    exchange: Exchange,
     device: Py<PyAny>,
+    /// As DLPack names it.
+    place: [i32; 2],
     backend: Backend,
 }
 
 impl Reader {
     pub(crate) fn new(device: &Bound<'_, PyAny>, backend: Backend) -> PyResult<Self> {
-        let torch = device.py().import("torch")?;
-        let dtypes = DTYPES.iter().map(|&(name, dtype)| Ok((torch.getattr(name)?.unbind(), dtype)));
-        Ok(Self {
-            class: torch.getattr("Tensor")?.unbind(),
-            dtypes: dtypes.collect::<PyResult<_>>()?,
-            device: device.clone().unbind(),
-            backend,
-        })
+        let class = device.py().import("torch")?.getattr("Tensor")?;
+        let place = match backend {
+            Backend::Cuda => [kDLCUDA as i32, device.getattr("index")?.extract()?],
+            _ => [kDLCPU as i32, 0],
+        };
+        let (exchange, device) = (Exchange::of(&class)?, device.clone().unbind());
+        Ok(Self { class: class.unbind(), exchange, device, place, backend })
     }
 
     pub(crate) fn input<'a>(&self, name: &str, tensor: &'a Tensor<'_>) -> PyResult<View<'a>> {
-        let (address, dtype) = (self.address(name, tensor)?, self.dtype(name, tensor)?);
-        let py = tensor.py();
-        let shape = tensor.getattr(intern!(py, "shape"))?;
-        let Ok((rows, columns)) = shape.extract() else {
+        let (py, found) = (tensor.py(), self.describe(name, tensor)?);
+        let dtype = match DTYPES.iter().find(|(_, element, _)| *element == found.element) {
+            Some(&(.., dtype)) => dtype,
+            None if found.element.1 == 8 => DType::U8,
+            None => {
+                let (found, known) = (tensor.getattr("dtype")?, DTYPES.map(|known| known.0));
+                let remedy = format!("use {} or a one-byte type", known.join(", "));
+                return Err(invalid(py, format!("{name} has type {found}; {remedy}")));
+            }
+        };
+        let Some([shape, strides]) = found.matrix else {
+            let shape = tensor.getattr("shape")?;
             return Err(invalid(py, format!("{name} has shape {shape}; give it two dimensions")));
         };
-        let (down, across) = tensor.call_method0(intern!(py, "stride"))?.extract()?;
         // SAFETY: PyTorch vouches for the elements, and the package for how long they live.
-        Ok(unsafe { View::from_raw(address, dtype, [rows, columns], [down, across], self.backend) })
+        Ok(unsafe { View::from_raw(found.address, dtype, shape, strides, self.backend) })
     }
 
     pub(crate) fn optional<'a>(
@@ -61,29 +71,28 @@ impl Reader {
         self.input(name, tensor).map(|view| unsafe { ViewMut::from_view(view) })
     }
 
-    pub(crate) fn address(&self, name: &str, tensor: &Tensor<'_>) -> PyResult<u64> {
+    /// Refuses all but a dense tensor on the device.
+    pub(crate) fn describe(&self, name: &str, tensor: &Tensor<'_>) -> PyResult<Description> {
         let py = tensor.py();
         if !tensor.is_instance(self.class.bind(py))? {
             let class = tensor.get_type().name()?;
             return Err(invalid(py, format!("{name} is a {class}; pass a torch.Tensor")));
         }
-        let (found, own) = (tensor.getattr(intern!(py, "device"))?, &self.device);
-        if found.ne(own)? {
-            return Err(invalid(py, format!("{name} is on {found}; move it to {own}")));
-        }
-        tensor.call_method0(intern!(py, "data_ptr"))?.extract()
-    }
-
-    fn dtype(&self, name: &str, tensor: &Tensor<'_>) -> PyResult<DType> {
-        let py = tensor.py();
-        let found = tensor.getattr(intern!(py, "dtype"))?;
-        if let Some((_, dtype)) = self.dtypes.iter().find(|(known, _)| found.is(known)) {
-            return Ok(*dtype);
-        }
-        if found.getattr(intern!(py, "itemsize"))?.eq(1)? {
-            return Ok(DType::U8);
-        }
-        let known = DTYPES.map(|(name, _)| name).join(", ");
-        Err(invalid(py, format!("{name} has type {found}; use {known} or a one-byte type")))
+        // SAFETY: its class was just checked.
+        let failure = match unsafe { self.exchange.describe(tensor) } {
+            Ok(found) if found.device == self.place => return Ok(found),
+            other => other.err(),
+        };
+        let (found, own) = (tensor.getattr("device")?, &self.device);
+        let problem = match failure {
+            Some(error) if found.eq(own)? => {
+                // PyTorch appends a C++ backtrace.
+                let cause = error.value(py).to_string();
+                let cause = cause.lines().next().unwrap_or_default();
+                format!("cannot be read ({cause}); pass a plain dense tensor")
+            }
+            _ => format!("is on {found}; move it to {own}"),
+        };
+        Err(invalid(py, format!("{name} {problem}")))
     }
 }

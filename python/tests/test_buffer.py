@@ -147,3 +147,18 @@ def test_an_output_can_be_changed_in_place(rank):
         rows, plan = buffer.dispatch(x.requires_grad_(), ids)
         buffer.combine(rows.mul_(2), plan).sum().backward()
     assert_same(x.grad, (ids >= 0).sum(1, keepdim=True).expand_as(x) * 2.0)
+
+
+@pytest.mark.parametrize("direct", [True, False])
+@collective
+def test_outputs_are_plain_tensors_with_or_without_the_direct_allocator(rank, direct):
+    x, ids, _ = Job(dtype=torch.float32).inputs(rank)
+    with pytest.MonkeyPatch.context() as patch:
+        if not direct:
+            patch.delattr(torch._C._dynamo.guards, f"_empty_strided_{rank.device.type}")
+        with new_buffer(rank, max_rows=200) as buffer, torch.inference_mode():
+            out = buffer.combine(*buffer.dispatch(x, ids))
+    torch.testing.assert_close(out, x * (ids >= 0).sum(1, keepdim=True))
+    assert out.is_contiguous()
+    assert out.is_inference()
+    assert out.untyped_storage().resizable()

@@ -30,6 +30,7 @@ def test_one_rank_s_bad_arguments_send_nothing(rank, max_rows):
             ("float64", (x.double(), ids)),
             ("on meta", (x.to("meta"), ids)),
             ("on meta", (x, ids.to("meta"))),
+            ("dense", (x, ids.to_sparse())),
             ("shape", (x[None], ids)),
             ("shape", (x[1:], ids)),
             ("shape", (x, ids[:, 1:].contiguous())),
@@ -50,11 +51,23 @@ def test_one_rank_s_bad_arguments_send_nothing(rank, max_rows):
             ("on meta", (rows.to("meta"), plan)),
             ("not this buffer's", (rows, None)),
         ]
-        for call, cases in ((buffer.dispatch, bad_dispatches), (buffer.combine, bad_combines)):
+        bad_formats = [("no scale format", ("e5m2",)), ("no scale format", (None,))]
+        for call, cases in (
+            (buffer.dispatch, bad_dispatches),
+            (buffer.combine, bad_combines),
+            (lambda name: buffer.dispatch_fp8(x, ids, scale_format=name), bad_formats),
+        ):
             for message, arguments in cases if rank.index == 0 else ():
                 with pytest.raises(ferro_ep.InvalidArgumentError, match=message):
                     call(*arguments)
         assert_works(buffer, rank)
+
+
+@collective
+def test_torch_func_is_refused(rank):
+    x, ids, _ = Job().inputs(rank)
+    with new_buffer(rank) as buffer, pytest.raises(ferro_ep.UnsupportedError, match="autograd"):
+        torch.func.grad(lambda x: buffer.dispatch(x, ids)[0].sum())(x)
 
 
 @collective

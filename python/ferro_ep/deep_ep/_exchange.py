@@ -81,7 +81,7 @@ class Exchange(Engine):
                 self._specs.clear()
             spec = _native.Spec(self.native, **shape._asdict(), tokens=tokens, rows=rows)
             self._specs[shape, tokens, rows] = spec
-        return self.new_plan(spec, tokens)
+        return _native.Plan(self.native, spec, tokens)
 
     def dispatch(
         self, shape: Shape, sent: Sent, rows: int | None, column_major: bool = False

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ferro_ep import _native
+from ferro_ep._endpoint import scale_layout
 from ferro_ep._engine import Settings, check_tensor, matrix_shape, resolve_device
 from ferro_ep._group import AnyGroup
-from ferro_ep._operations import scale_layout
 from ferro_ep.deep_ep._arrivals import Arrivals
 from ferro_ep.deep_ep._base import BaseBuffer, Payload, pack, refuse
 from ferro_ep.deep_ep._exchange import Exchange, Route, Sent, Shape
