@@ -39,12 +39,14 @@ extern "C" __global__ void count_layout(const void* ids, uint64_t id_bytes, uint
   }
 }
 
-// Copies out a plan's `held` ids and weights, filled up to `wanted`, and its first words.
+extern "C" __global__ void copy_words(const int32_t* from, int32_t* to, uint64_t words) {
+  each_in_grid(words, [&](uint64_t i) { to[i] = from[i]; });
+}
+
+// Copies out a plan's `held` ids and weights, filled up to `wanted`.
 extern "C" __global__ void copy_tables(const int32_t* __restrict__ plan, uint64_t ids_word,
                                        uint64_t weights_word, uint64_t held, uint64_t wanted,
-                                       int64_t* __restrict__ ids, int32_t* __restrict__ weights,
-                                       int32_t* __restrict__ head, uint64_t head_words) {
-  each_in_grid(head_words, [&](uint64_t i) { head[i] = plan[i]; });
+                                       int64_t* __restrict__ ids, int32_t* __restrict__ weights) {
   each_in_grid(wanted, [&](uint64_t i) {
     const int32_t id = ids && i < held ? plan[ids_word + i] : -1;
     const int32_t weight = weights && i < held ? plan[weights_word + i] : 0;

@@ -10,7 +10,7 @@ from ferro_ep import _native
 from ferro_ep._engine import ROW_ALIGNMENT, Engine, Settings, check_tensor, table
 from ferro_ep._group import Group
 from ferro_ep._heap import round_up
-from ferro_ep.deep_ep._tables import copy_tables
+from ferro_ep.deep_ep._tables import copy_head, copy_tables
 from ferro_ep.errors import InvalidArgumentError, RowBudgetError
 
 if TYPE_CHECKING:
@@ -158,20 +158,23 @@ class Exchange(Engine):
 
     def _attempt(self, plan: _native.Plan, sent: Sent, room: int) -> tuple[Route, Received]:
         x, scales, topk_idx, weights, tables = sent
-        head, (out, out_scales) = self._head(plan.spec), self._outputs(room, x, scales, False)
+        head, outputs = self._head(plan.spec), self._outputs(room, x, scales, False)
         self.bad_ids.hold(_native.route, self.native, plan, topk_idx, weights)
-        received = Received(out, out_scales, *copy_tables(plan, room, *tables, head))
+        copy_head(plan, head)
         if self._routed is not None:
             self._routed.record(self.stream())
-        _native.dispatch(self.native, plan, None, None, x, out, scales, out_scales)
+        _native.dispatch(self.native, plan, None, None, x, outputs[0], scales, outputs[1])
 
         rows, overflow, counts = self._read_counts(plan.spec, head)
         # After an overflow both kernels report it, so the second must be awaited too.
         self.bad_ids.hold(self.native.synchronize if overflow else self.native.poll)
-        for tensor in received:
+        for tensor in outputs:
             if tensor is not None:
-                tensor.resize_(rows, *tensor.shape[1:])
-        return Route(self, plan, rows, counts), received
+                tensor.resize_(rows, tensor.shape[1])
+        # Not earlier: so wide a grid just before dispatch slows it where ranks share a GPU.
+        return Route(self, plan, rows, counts), Received(
+            *outputs, *copy_tables(plan, rows, *tables)
+        )
 
     def _head(self, spec: _native.Spec) -> Tensor:
         start, experts = spec.part("counts")

@@ -1,6 +1,7 @@
 """The small tables that DeepEP's calls return. On a GPU, `csrc/tables.cu` makes them."""
 
-import functools
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,8 @@ from ferro_ep.errors import InvalidArgumentError
 
 _MOST_EXPERTS = 2048
 
-_kernel = functools.cache(_native.Kernel)
+_kernel = cache(_native.Kernel)
+_allocator = cache(_native.Allocator)
 
 
 def count_layout(topk_idx: Tensor, ranks: int, experts: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -25,43 +27,55 @@ def count_layout(topk_idx: Tensor, ranks: int, experts: int) -> tuple[Tensor, Te
         return in_rank.sum(0, dtype=torch.int32), named.bincount(minlength=experts).int(), in_rank
 
     ids, size = topk_idx.contiguous(), 4 * (ranks + experts)
-    counts = torch.empty(ranks + experts, dtype=torch.int32, device=device)
-    in_rank = torch.empty(tokens, ranks, dtype=torch.bool, device=device)
+    new = _allocator(device)
+    counts, in_rank = (
+        new.vector(ranks + experts, torch.int32),
+        new.matrix(tokens, ranks, torch.bool),
+    )
     inputs = (ids.data_ptr(), ids.element_size(), tokens, topk, ranks, experts)
     arguments = (*inputs, counts.data_ptr(), in_rank.data_ptr())
-    stream, zero = torch._C._cuda_getCurrentRawStream(device.index), (counts.data_ptr(), size)
-    _kernel(device.index, "count_layout").launch(stream, tokens, arguments, size, zero)
+    _launch("count_layout", device, tokens, arguments, size, (counts.data_ptr(), size))
     per_rank, per_expert = counts.split_with_sizes((ranks, experts))
     return per_rank, per_expert, in_rank
 
 
+def copy_head(plan: _native.Plan, head: Tensor) -> None:
+    """Copies the plan's first words to the host. For a GPU, `head` is pinned."""
+    memory, words = plan.memory, head.numel()
+    if memory.is_cuda:
+        _launch("copy_words", memory.device, words, (memory.data_ptr(), head.data_ptr(), words))
+    else:
+        head.copy_(memory[:words])
+
+
 def copy_tables(
-    plan: _native.Plan, rows: int, with_ids: bool, with_weights: bool, head: Tensor | None = None
+    plan: _native.Plan, rows: int, with_ids: bool, with_weights: bool
 ) -> tuple[Tensor | None, Tensor | None]:
     """Copies of the received ids and weights, which the caller may change and keep.
 
-    Rows past the plan's get -1 and 0. `head` gets the plan's first words; for a GPU it is pinned.
+    Rows past the plan's get -1 and 0.
     """
+    if not (with_ids or with_weights):
+        return None, None
     spec, memory = plan.spec, plan.memory
-    device, width = memory.device, 1 if spec.expert_major else spec.topk
-    shape = (rows,) if spec.expert_major else (rows, width)
-    ids = torch.empty(shape, dtype=torch.int64, device=device) if with_ids else None
-    weights = torch.empty(shape, dtype=torch.float32, device=device) if with_weights else None
+    new, width = _allocator(memory.device), 1 if spec.expert_major else spec.topk
+    empty = partial(new.vector, rows) if spec.expert_major else partial(new.matrix, rows, width)
+    ids = empty(torch.int64) if with_ids else None
+    weights = empty(torch.float32) if with_weights else None
     ids_word = spec.part("topk_idx")[0] // 4 if with_ids else 0
     weights_word, held = spec.part("weights")[0] // 4, min(rows, spec.rows) * width
-    head_words = 0 if head is None else head.numel()
 
-    if not memory.is_cuda:
-        if head is not None:
-            head.copy_(memory[:head_words])
+    if memory.is_cuda:
+        outputs = [0 if out is None else out.data_ptr() for out in (ids, weights)]
+        arguments = (memory.data_ptr(), ids_word, weights_word, held, rows * width, *outputs)
+        _launch("copy_tables", memory.device, rows * width, arguments)
+    else:
         if ids is not None:
             ids.fill_(-1).view(-1)[:held] = memory[ids_word:][:held]
         if weights is not None:
             weights.zero_().view(-1)[:held] = memory[weights_word:][:held].view(torch.float32)
-    elif with_ids or with_weights or head_words:
-        wanted = rows * width if with_ids or with_weights else 0
-        outputs = [0 if out is None else out.data_ptr() for out in (ids, weights, head)]
-        arguments = (memory.data_ptr(), ids_word, weights_word, held, wanted, *outputs, head_words)
-        stream = torch._C._cuda_getCurrentRawStream(device.index)
-        _kernel(device.index, "copy_tables").launch(stream, wanted, arguments)
     return ids, weights
+
+
+def _launch(name: str, device: torch.device, *launch: Any) -> None:
+    _kernel(device.index, name).launch(torch._C._cuda_getCurrentRawStream(device.index), *launch)
