@@ -18,11 +18,14 @@ enum Limit {
   LATENCY_BOXES = 4,         /* calls whose rows may be in flight; see latency.cuh */
   LATENCY_PARTS = 32,        /* flags that announce one rank's rows */
   LATENCY_PENDING = 2,
-  LATENCY_TOKEN_BITS = 16,
+  LATENCY_EXPERTS = 512, /* of one rank */
+  LATENCY_RANK_STEP = 8, /* ranks whose counts are read at once */
   FP8_BLOCK = 128,
   PADDING_ROWS = 8, /* rows that one job zeroes */
   REGION_SHIFT = 56,
-  CHUNK_BITS = 24,
+  CHUNK_BITS = 24,     /* of a chunk's flag, below its call's epoch */
+  FLAG_LEAD = 1 << 16, /* no flag is this far ahead of the value that is awaited */
+  PLAN_ID_BITS = 31,
   EXPELLED_SHIFT = 63,
   DIGEST_FACTOR = 0x2c1b3c6d,
   ROLL_CALL_NS = 250000000,
@@ -70,7 +73,7 @@ struct PlanHeader {
   uint32_t overflow; /* the most rows that any rank lacks */
   uint32_t dropped;  /* the rows that this rank lacked when it routed */
   uint32_t tokens;
-  uint32_t id;               /* equal on all ranks; 0 until routed */
+  uint32_t id;               /* its epoch's low bits, below a set one; 0 until routed */
   uint32_t generation, mask; /* `Control::generation` and the mask's digest, when it was routed */
 };
 
@@ -111,8 +114,9 @@ enum Term {
 /* Opens a call. A place is `(region + 1) << REGION_SHIFT | offset`, or 0 for ordinary memory. */
 struct __attribute__((aligned(16))) Greeting {
   uint32_t terms[TERMS];
+  uint32_t needed_rows, room_rows, unrouted; /* the latency protocol sends it up to here */
   uint64_t rows_place, scales_place, tokens_place;
-  uint32_t tokens, needed_rows, room_rows, unrouted;
+  uint32_t tokens;
 };
 
 /* Written by peers, polled by the owner. */
@@ -133,12 +137,18 @@ struct __attribute__((aligned(128))) Control {
   uint32_t first_bad_slot; /* complemented, so that 0 means none */
   uint32_t chunk_jobs[MAX_RING_CHUNKS];
   uint64_t completed_calls;
-  uint64_t pending_epochs[LATENCY_PENDING];
+  uint64_t pending_calls[LATENCY_PENDING]; /* `completed_calls` before an unfinished one */
+  uint32_t spent;                          /* a fatal report was made: later kernels do nothing */
+  uint32_t skipped;                        /* the call moves nothing */
+  uint32_t generation;                     /* changes when the ranks regroup */
+  uint32_t masked[MAX_RANKS];              /* 1 for a rank that is neither sent to nor awaited */
+};
+
+/* Sums over the buffer's life. */
+struct Counters {
   uint64_t remote_bytes;
-  uint32_t spent;             /* a fatal report was made: later kernels do nothing */
-  uint32_t skipped;           /* the call moves nothing */
-  uint32_t generation;        /* changes when the ranks regroup */
-  uint32_t masked[MAX_RANKS]; /* 1 for a rank that is neither sent to nor awaited */
+  uint64_t waited_ns[MAX_RANKS];
+  uint64_t expert_rows[MAX_EXPERTS]; /* by local expert */
 };
 
 /* Where this process sees each rank's memory. Written by the host only. */
@@ -151,15 +161,16 @@ struct WindowHeader {
   struct Signals signals;
   struct Control control;
   struct Directory directory;
+  struct Counters counters;
 };
 
 /* The parts of the first box of the latency protocol. Its rows lie in the ring. */
 struct BoxLayout {
-  uint64_t flags;               /* u64[ranks][LATENCY_PARTS] */
-  uint64_t greetings;           /* Greeting[ranks] */
-  uint64_t ids;                 /* u16[ranks][slots]; each token's are padded to 8, 16 or 32 */
-  uint64_t weights;             /* f32[ranks][slots], likewise */
-  uint64_t stride, rows_stride; /* from one box to the next */
+  uint32_t flags;   /* u64[ranks][LATENCY_PARTS] */
+  uint32_t counts;  /* u32[ranks][LATENCY_EXPERTS], padded to whole steps */
+  uint32_t entries; /* Entry[ranks][slots], whose rows count from 0 for each expert */
+  uint32_t rows;
+  uint32_t stride, rows_stride; /* from one box to the next */
   uint32_t slots;
 };
 
@@ -231,11 +242,12 @@ struct Call {
   uint32_t scale_unit;    /* bytes that one access to the scales moves */
 
   uint32_t halves;  /* of the latency protocol, or 0 for the other */
-  uint32_t pending; /* which of `pending_epochs` joins the halves */
+  uint32_t pending; /* which of `pending_calls` joins the halves */
   uint32_t masks_missing;
 
   /* Schedule; it never changes a result. */
   uint32_t job_tokens, lag;
+  uint32_t staging_blocks;
 };
 
 /* What a block keeps in shared memory about each rank. */

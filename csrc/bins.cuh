@@ -119,11 +119,23 @@ DEVICE void record_no_rows(const Call& call) {
   at<Source>(call.plan.sources)[call.ranks] = {};
 }
 
-// A warp writes the plan's header.
-DEVICE void record_outcome(const Call& call, uint64_t epoch, uint32_t rows, uint32_t overflow) {
+// When a plan was routed, and among which ranks.
+struct Occasion {
+  uint64_t epoch;
+  uint32_t generation, mask;
+};
+
+// A warp writes the plan's header, and counts the `totals` of its experts.
+DEVICE void record_outcome(const Call& call, Occasion occasion, uint32_t rows, uint32_t overflow,
+                           const uint32_t* totals) {
   const PlanRef& plan = call.plan;
-  const uint32_t mask = mask_digest(call), generation = control(call).generation;
-  if (overflow) clear_counts(plan);
+  const auto [epoch, generation, mask] = occasion;
+  if (overflow) {
+    clear_counts(plan);
+  } else if (call.ids_kind != IDS_OF_PLAN) {
+    each_lane(plan.local_experts,
+              [&](uint32_t local) { add_to(counters(call).expert_rows[local], totals[local]); });
+  }
   if (lane() != 0) return;
   PlanHeader& header = *at<PlanHeader>(plan.header);
   header.rows = rows;
@@ -137,7 +149,7 @@ DEVICE void record_outcome(const Call& call, uint64_t epoch, uint32_t rows, uint
   header.generation = generation;
   header.mask = mask;
   header.tokens = call.greeting.tokens;
-  header.id = max(uint32_t(epoch), 1u);
+  header.id = uint32_t(epoch) | 1u << PLAN_ID_BITS;
 }
 
 // Takes an entry from `home`, labelled with its local expert, into the plan.
@@ -146,5 +158,5 @@ DEVICE void record_entry(const Call& call, uint32_t index, Entry entry, uint32_t
   at<float>(plan.row_weights)[value_index(call, entry)] = entry.weight;
   if (!plan.expert_major) at<int32_t>(plan.row_ids)[value_index(call, entry)] = entry.label;
   entry.label = home;
-  at<Entry>(plan.entries)[index] = entry;
+  store_whole(at<Entry>(plan.entries) + index, entry);
 }

@@ -77,14 +77,34 @@ DEVICE void each_lane(uint32_t count, Visit visit) {
 
 DEVICE uint64_t row_at(uint64_t base, uint32_t row, uint64_t bytes) { return base + row * bytes; }
 
+template <class To, class From>
+DEVICE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// In one access, which the compiler would split.
+DEVICE void store_whole(Entry* to, const Entry& entry) {
+  __stwb(reinterpret_cast<uint4*>(to), bit_cast<uint4>(entry));
+}
+
+template <class T>
+DEVICE T load_whole(const T* from) {
+  return bit_cast<T>(__ldca(reinterpret_cast<const uint4*>(from)));
+}
+
 DEVICE bool is_alone(uint8_t flags) { return (flags & SLOT_ALONE) == SLOT_ALONE; }
 
 DEVICE uint32_t term(const Call& call, Term which) { return call.greeting.terms[which]; }
 DEVICE WindowHeader& header_of(uint64_t window) { return *at<WindowHeader>(window); }
 DEVICE Control& control(const Call& call) { return header_of(call.window).control; }
 
-DEVICE void count_remote_bytes(const Call& call, uint64_t bytes) {
-  if (bytes) atomicAdd(reinterpret_cast<unsigned long long*>(&control(call).remote_bytes), bytes);
+DEVICE Counters& counters(const Call& call) { return header_of(call.window).counters; }
+
+DEVICE void add_to(uint64_t& counter, uint64_t more) {
+  if (more) atomicAdd(reinterpret_cast<unsigned long long*>(&counter), more);
 }
 
 DEVICE bool is_masked(const Call& call, uint32_t rank) { return control(call).masked[rank]; }
@@ -109,12 +129,16 @@ DEVICE uint32_t rank_digest(uint32_t rank) {
   return (spread ^ spread >> 15) * DIGEST_FACTOR;
 }
 
-// The whole warp calls this. The digest is 0 if no rank is masked.
+// The whole warp calls this. `masked` gives 1 or 0, and the digest is 0 if no rank is masked.
+template <class Masked>
+DEVICE uint32_t digest(const Call& call, Masked masked) {
+  uint32_t sum = 0;
+  each_lane(call.ranks, [&](uint32_t rank) { sum += masked(rank) * rank_digest(rank); });
+  return __reduce_add_sync(kAllLanes, sum);
+}
+
 DEVICE uint32_t mask_digest(const Call& call) {
-  uint32_t digest = 0;
-  each_lane(call.ranks,
-            [&](uint32_t rank) { digest += control(call).masked[rank] * rank_digest(rank); });
-  return __reduce_add_sync(kAllLanes, digest);
+  return digest(call, [&](uint32_t rank) { return control(call).masked[rank]; });
 }
 
 // Where a token's slot of the staging ring starts in a rank's window.

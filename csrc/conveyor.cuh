@@ -3,42 +3,32 @@
 #pragma once
 #include "common.cuh"
 
-template <uint32_t kVectors>
-class Conveyor {
- public:
-  // `next(load)` calls `load(v, wanted, address)` for each vector of the next item, which is read
-  // only once. It is also asked for items past the last.
-  template <class Next>
-  DEVICE explicit Conveyor(Next next) {
-#pragma unroll
-    for (uint32_t stage = 0; stage < kStages; ++stage) fill(stage, next);
-  }
+template <class T>
+DEVICE T* warp_memory() {
+  return reinterpret_cast<T*>(dynamic_shared() + warp() * CONVEYOR_BYTES);
+}
 
-  // Vectors that were not wanted hold stale bytes.
-  template <class Next>
-  DEVICE void take(uint4 (&vectors)[kVectors], Next next) {
-    ptx::await_async_loads_but<kStages - 1>();
-#pragma unroll
-    for (uint32_t v = 0; v < kVectors; ++v) vectors[v] = *place(stage_, v);
-    fill(stage_, next);
-    stage_ = stage_ + 1 < kStages ? stage_ + 1 : 0;
-  }
+DEVICE uint4* lane_vector(uint32_t index) { return warp_memory<uint4>() + index * 32 + lane(); }
 
- private:
-  static constexpr uint32_t kStages = CONVEYOR_BYTES / (kVectors * kWarpBytes);
-
-  template <class Next>
-  DEVICE static void fill(uint32_t stage, Next next) {
-    next([&](uint32_t v, bool wanted, uint64_t from) {
-      ptx::load_vector_async_if(wanted, place(stage, v), from, ptx::evict_first());
-    });
+// For each item in turn, `request(load)` calls `load(v, wanted, address)` for each of its vectors,
+// and later `use(vectors)` gets them. Those that were not wanted hold stale bytes.
+template <uint32_t kVectors, class Request, class Use>
+DEVICE void convey(uint32_t items, Request request, Use use) {
+  constexpr uint32_t kStages = CONVEYOR_BYTES / (kVectors * kWarpBytes);
+  const auto stage = [](uint32_t item) { return lane_vector(item % kStages * kVectors); };
+#pragma unroll 1
+  for (uint32_t step = 0; step < items + kStages - 1; ++step) {
+    if (step < items) {
+      request([&](uint32_t v, bool wanted, uint64_t from) {
+        ptx::load_vector_async_if(wanted, stage(step) + v * 32, from, ptx::evict_first());
+      });
+    }
     ptx::commit_async_loads();
+    if (step < kStages - 1) continue;
+    ptx::await_async_loads_but<kStages - 1>();
+    uint4 vectors[kVectors];
+#pragma unroll
+    for (uint32_t v = 0; v < kVectors; ++v) vectors[v] = stage(step + 1)[v * 32];
+    use(vectors);
   }
-
-  DEVICE static uint4* place(uint32_t stage, uint32_t vector) {
-    uint4* own = reinterpret_cast<uint4*>(dynamic_shared() + warp() * CONVEYOR_BYTES) + lane();
-    return own + (stage * kVectors + vector) * 32;
-  }
-
-  uint32_t stage_ = 0;
-};
+}

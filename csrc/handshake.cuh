@@ -29,7 +29,7 @@ DEVICE Verdict open_call(const Call& call, uint64_t epoch, Peer* peers) {
   if (term(call, TERM_OPERATION) != OP_COMBINE) own.unrouted |= plan.mask != mask_digest(call);
   const bool speaker = lanes_where(lane() == 0 && atomicAdd(&control(call).arrivals, 1) == 0);
   if (speaker) greet(call, epoch, own);
-  if (!await_all(call, kGreeted, epoch)) return Verdict::Skip;
+  if (!await_all(call, kGreeted, epoch, speaker)) return Verdict::Skip;
 
   const Judge judge{call, greetings_in(call.window), epoch, speaker};
   const Verdict verdict = judge.verdict();
@@ -56,11 +56,12 @@ DEVICE bool is_last_block(const Call& call) {
 }
 
 // After a timeout a warp finds out who is missing. Ranks that were only waiting for the lost one
-// are alarmed, give up at once, and answer here.
+// are alarmed, give up at once, and answer here. The answer also serves a rank that is a call
+// ahead.
 static __device__ __noinline__ void roll_call(const Call& call, uint64_t epoch) {
   const uint32_t blamed = from_lane(0, suspect(call));
   raise_alarm(call, blamed);
-  if (!lanes_where(is_expelled(call))) signal_all(call, kFinished, epoch);
+  if (!lanes_where(is_expelled(call))) signal_all(call, kFinished, epoch + 1);
   const uint64_t deadline = ptx::now_ns() + min(call.timeout_ns, uint64_t(ROLL_CALL_NS));
   report_timeout(call, epoch, blamed, [&](uint32_t rank) {
     return !poll(flag_of(call.window + kFinished, rank), epoch, deadline - ptx::now_ns(), 0);
@@ -71,8 +72,8 @@ DEVICE bool is_calm(const Call& call) { return !lanes_where(suspect(call) != kNo
 
 // A warp waits until all ranks have finished. A rank that fails sets the alarm and then its flag,
 // so the flags alone prove nothing.
-DEVICE bool await_finish(const Call& call, uint64_t epoch) {
-  return await_all(call, kFinished, epoch) && is_calm(call);
+DEVICE bool await_finish(const Call& call, uint64_t epoch, bool timed) {
+  return await_all(call, kFinished, epoch, timed) && is_calm(call);
 }
 
 // The last warp of a grid ends the call.
@@ -86,7 +87,7 @@ DEVICE void close_call(const Call& call, uint64_t epoch) {
   if (!is_last_block(call)) return;
   const bool calm = is_calm(call);
   if (calm) signal_all(call, kFinished, epoch);
-  conclude(call, epoch, calm && await_finish(call, epoch));
+  conclude(call, epoch, calm && await_finish(call, epoch, true));
 }
 
 // Runs `work` in every thread between the opening and the close of a call on a routed plan.

@@ -2,7 +2,10 @@
 //
 // Call n uses box n % 4 of every window. A rank sends call n only after it has received call
 // n - 2, so every peer has sent n - 2, and by the same rule has received n - 4. The box is thus
-// free, and nothing is ever acknowledged or cleaned. A flag holds its call's epoch.
+// free, and nothing is ever acknowledged or cleaned.
+//
+// A rank has 32 flags in each box. Each holds the call's epoch and two bytes of the greeting, so
+// one comparison finds both that a rank has sent and that it agrees.
 //
 // These kernels run most instructions once, so their time is the length of their code. They use no
 // bulk copies, which cost more to set up and fence than they save here.
@@ -11,216 +14,140 @@
 #include "share.cuh"
 
 static_assert(LATENCY_BOXES == 2 * LATENCY_PENDING && LATENCY_PARTS == 32);
+static_assert(offsetof(Greeting, rows_place) == LATENCY_PARTS * sizeof(uint16_t));
 
 // One call. A part is what one block sends.
-struct Round {
+class Round {
+ public:
   const Call& call;
-  uint64_t epoch;
-  uint64_t lane_window;  // of the rank with this lane's number; 0 if that is masked
-  bool spent;            // if so, nothing may be sent
 
-  // The whole warp calls this.
+  // It only starts the loads, so that a warp can start its rows' too before it needs any of them.
+  DEVICE explicit Round(const Call& call) : call(call) {
+    const WindowHeader& header = header_of(call.window);
+    const Control& state = header.control;
+    calls_before_ = ptx::load_relaxed(reinterpret_cast<uint64_t>(
+        sends() ? &state.completed_calls : state.pending_calls + call.pending));
+    lane_window_ = header.directory.windows[lane()];
+    lane_masked_ = state.masked[lane()];
+    thread_masked_ = state.masked[threadIdx.x % MAX_RANKS];
+    was_spent_ = state.spent;
+    attendance_ = ptx::load_relaxed(call.window + kAttendance);
+  }
+
+  // For a block that has begun the call before.
+  DEVICE Round(const Call& call, uint64_t epoch) : Round(call) { calls_before_ = epoch - 1; }
+
+  DEVICE void attend() {
+    attendance_ =
+        from_lane(0, lane() == 0 ? ptx::fetch_max(call.window + kAttendance, epoch()) : 0);
+  }
+
+  DEVICE bool sends() const { return call.halves & HALF_SEND; }
+  DEVICE bool receives() const { return call.halves & HALF_RECEIVE; }
+  DEVICE uint64_t epoch() const { return ptx::here(calls_before_) + 1; }
+
+  // If so, nothing may be sent.
+  DEVICE bool is_spent() const {
+    return ptx::here(was_spent_) | ptx::here(attendance_) >> EXPELLED_SHIFT;
+  }
+
+  // 0 for a masked rank. The whole warp calls this.
   DEVICE uint64_t window(uint32_t rank) const {
-    const uint64_t near = from_lane(rank, lane_window);
+    const uint64_t near = from_lane(rank, lane_window());
     return rank < 32 ? near : window_of(call, rank);
   }
 
-  DEVICE uint64_t box(uint64_t window) const {
-    return window + uint32_t(epoch) % LATENCY_BOXES * call.layout.boxes.stride;
-  }
+  // Where a part of the first box lies in this call's.
+  DEVICE uint32_t boxed(uint32_t offset) const { return offset + box() * call.layout.boxes.stride; }
 
   // Where a token's rows are staged in a rank's box.
   DEVICE uint64_t token_slot(uint64_t window, uint32_t token) const {
-    const uint64_t rows = uint32_t(epoch) % LATENCY_BOXES * call.layout.boxes.rows_stride;
-    return row_at(window + call.layout.ring + rows, token, call.ring.slot_bytes);
-  }
-
-  DEVICE Greeting* greetings(uint64_t window) const {
-    return at<Greeting>(box(window) + call.layout.boxes.greetings);
+    const BoxLayout& boxes = call.layout.boxes;
+    return window + (boxes.rows + box() * boxes.rows_stride + token * call.ring.slot_bytes);
   }
 
   // The first block's last warp signals, and speaks for the grid. It has the least else to do.
   DEVICE static bool signals() { return warp() == warps() - 1; }
   DEVICE static bool speaks() { return signals() && blockIdx.x == 0; }
-  DEVICE Judge judge() const { return {call, greetings(call.window), epoch, speaks()}; }
 
   DEVICE uint64_t flag(uint64_t window, uint32_t source, uint32_t part) const {
-    return flag_of(box(window) + call.layout.boxes.flags, source * LATENCY_PARTS + part);
+    return window + boxed(call.layout.boxes.flags + (source * LATENCY_PARTS + part) * 8);
   }
 
-  DEVICE uint64_t tag() const { return epoch << LATENCY_TOKEN_BITS; }
+  // A flag's upper bits. They are never 0, which a flag is until its first use.
+  DEVICE uint64_t tag() const { return (2 * epoch() + 1) * FLAG_LEAD; }
 
   DEVICE bool has_arrived(uint32_t source, uint32_t part) const {
-    return ptx::load_acquire(flag(call.window, source, part)) >= tag();
-  }
-
-  // Each rank's token count, once `await` has succeeded.
-  DEVICE static uint32_t* token_counts() {
-    __shared__ uint32_t counts[MAX_RANKS];
-    return counts;
-  }
-
-  template <class Visit>
-  DEVICE void each_window(Visit visit) const {
-    each_lane(call.ranks, [&](uint32_t rank) {
-      if (const uint64_t window = rank < 32 ? lane_window : window_of(call, rank)) visit(window);
-    });
-  }
-
-  DEVICE void greet(const Greeting& greeting) const {
-    each_window([&](uint64_t window) { greetings(window)[call.rank] = greeting; });
+    return has_reached(flag(call.window, source, part), tag());
   }
 
   // The grid's parts share all flags, so that no rank needs to know another's SM budget.
   DEVICE void publish(uint32_t part) const {
+    const uint32_t first = ptx::here(uint32_t(flag(0, call.rank, 0)));
+    uint64_t window = ptx::here(lane_window());
     ptx::fence_system();
-    each_window([&](uint64_t window) {
+    each_lane(call.ranks, [&](uint32_t rank) {
 #pragma unroll 1
-      for (uint32_t share = part; share < LATENCY_PARTS; share += gridDim.x) {
-        ptx::store_relaxed(flag(window, call.rank, share), tag() | call.greeting.tokens);
+      for (uint32_t share = part; share < LATENCY_PARTS && window; share += gridDim.x) {
+        ptx::store_relaxed(flag_of(window + first, share), own_flags()[share]);
       }
+      if (rank + 32 < call.ranks) window = window_of(call, rank + 32);
     });
   }
 
-  // The block waits for all flags.
-  DEVICE bool await(uint64_t patience) const {
-    constexpr uint32_t kEagerPolls = 64;
-    uint64_t found = tag();
+  // For each rank, all ones if it exists and is not masked.
+  DEVICE static uint32_t* presence() {
+    __shared__ __align__(16) uint32_t words[MAX_RANKS];
+    return words;
+  }
+
+  // The block, which has a thread for each rank, shares `presence` and its own flags, and finds out
+  // whether the call may go on. `greeting_word(i)` has zeros after the terms if it `is_ready()`.
+  template <class Work>
+  DEVICE bool meet(const Work& work) const {
+    if (threadIdx.x < MAX_RANKS) {
+      presence()[threadIdx.x] = threadIdx.x < call.ranks ? ptx::here(thread_masked_) - 1 : 0;
+    }
+    if (signals()) {
+      own_flags()[lane()] = tag() | uint16_t(work.greeting_word(lane() / 2) >> lane() % 2 * 16);
+    }
+    return !__syncthreads_or(is_spent());
+  }
+
+  // The block waits briefly for all ranks' flags to equal its own.
+  DEVICE bool await() const {
+    constexpr uint32_t kPolls = 512;  // about a quarter of a millisecond
+    const uint64_t lane_flag = own_flags()[lane()];
+    bool agreed = true;
 #pragma unroll 1
-    for (uint32_t rank = warp(); rank < call.ranks && found; rank += warps()) {
-      const uint64_t address = flag(call.window, rank, lane());
-      const bool masked = is_masked(call, rank);
+    for (uint32_t rank = uniform_warp(); rank < call.ranks && agreed; rank += warps()) {
+      if (!presence()[rank]) continue;
+      const uint32_t start = ptx::now_ns();
       uint32_t polls = 0;
 #pragma unroll 1
-      do found = ptx::load_acquire(address);
-      while (found < tag() && !masked && ++polls < kEagerPolls);
-      if (masked) found = tag();
-      if (found < tag()) found = poll(address, tag(), patience, call.window + kSuspect);
-      if (lane() == 0) token_counts()[rank] = found % (1 << LATENCY_TOKEN_BITS);
+      do agreed = !lanes_where(ptx::load_acquire(flag(call.window, rank, lane())) != lane_flag);
+      while (!agreed && ++polls < kPolls);
+      count_wait(rank, uint32_t(ptx::now_ns()) - start);
     }
-    return __syncthreads_and(found != 0);
+    return __syncthreads_and(agreed);
   }
+
+  // One block counts for the grid.
+  DEVICE void count_wait(uint32_t rank, uint64_t ns) const {
+    if (blockIdx.x == 0 && lane() == 0 && rank != call.rank)
+      add_to(counters(call).waited_ns[rank], ns);
+  }
+
+ private:
+  DEVICE static uint64_t* own_flags() {
+    __shared__ uint64_t flags[LATENCY_PARTS];
+    return flags;
+  }
+
+  DEVICE uint32_t box() const { return uint32_t(epoch()) % LATENCY_BOXES; }
+  DEVICE uint64_t lane_window() const { return ptx::here(lane_masked_) ? 0 : lane_window_; }
+
+  uint64_t calls_before_, attendance_;
+  uint64_t lane_window_;  // of the rank with this lane's number
+  uint32_t lane_masked_, thread_masked_, was_spent_;
 };
-
-// This rank's parts that nobody has sent yet.
-static __device__ __noinline__ uint32_t unsent_parts(const Call& call, uint64_t epoch) {
-  __shared__ uint32_t unsent;
-  if (warp() == 0) {
-    const bool missing = lane() < gridDim.x && !Round{call, epoch}.has_arrived(call.rank, lane());
-    const uint32_t parts = lanes_where(missing);
-    if (lane() == 0) unsent = parts;
-  }
-  __syncthreads();
-  return unsent;
-}
-
-// Masks the ranks that have not begun this call. One word of each settles the race with its start,
-// for all blocks of all ranks: a rank that is masked here has sent nothing, and never will.
-static __device__ __noinline__ void mask_absentees(const Call& call, uint64_t epoch) {
-  constexpr uint64_t kExpelled = 1ull << EXPELLED_SHIFT;
-  each_thread(call.ranks, [&](uint32_t rank) {
-    const uint64_t window = window_of(call, rank);
-    if (!window || suspect(call) != kNone || is_expelled(call)) return;
-    uint64_t seen = ptx::load_relaxed(window + kAttendance);
-#pragma unroll 1
-    while (seen < epoch) seen = ptx::compare_exchange(window + kAttendance, seen, seen | kExpelled);
-    if ((seen & ~kExpelled) < epoch) control(call).masked[rank] = 1;
-  });
-  __syncthreads();
-}
-
-// Sends never wait, so a missing flag is its sender's fault, unless a peer has given up first.
-static __device__ __noinline__ void give_up(const Call& call, uint64_t epoch) {
-  if (warp() != 0 || lanes_where(lane() == 0 && atomicExch(&control(call).spent, 1))) return;
-  const auto is_missing = [&](uint32_t rank) {
-    uint32_t part = 0;
-#pragma unroll 1
-    while (part < LATENCY_PARTS && Round{call, epoch}.has_arrived(rank, part)) ++part;
-    return part < LATENCY_PARTS;
-  };
-  uint32_t first = call.ranks - 1;
-  each_present(call, [&](uint32_t rank) { first = is_missing(rank) ? min(first, rank) : first; });
-  first = __reduce_min_sync(kAllLanes, first);
-  const uint32_t alarm = from_lane(0, suspect(call)), blamed = alarm == kNone ? first : alarm;
-  raise_alarm(call, blamed);
-  report_timeout(call, epoch, blamed,
-                 [&](uint32_t rank) { return alarm == kNone && is_missing(rank); });
-}
-
-// `Work` has:
-//   greeting()
-//   send(part)     gives the same writes if it is repeated
-//   prepare()      what can be done while the flags are on their way
-//   receive()
-//   fail()         takes its place in a call that cannot be received
-//   remote_bytes   what this lane has moved between ranks
-template <class Work>
-DEVICE void run_round(const Call& call) {
-  // After this long, a block sends the parts of blocks that may never be scheduled beside it.
-  constexpr uint64_t kHelpAfterNs = 200'000;
-  ptx::await_earlier_kernels();
-  Control& state = control(call);
-  const bool sends = call.halves & HALF_SEND;
-  const uint64_t epoch =
-      *(sends ? &state.completed_calls : state.pending_epochs + call.pending) + sends;
-  const uint64_t lane_window = window_of(call, lane());
-  const bool was_spent = state.spent;
-  uint64_t attendance = ptx::load_relaxed(call.window + kAttendance);
-  if (call.masks_missing) {
-    attendance = from_lane(0, lane() == 0 ? ptx::fetch_max(call.window + kAttendance, epoch) : 0);
-  }
-  const Round round{call, epoch, lane_window, was_spent || attendance >> EXPELLED_SHIFT};
-  Work work{call, round};
-
-  uint32_t parts = sends ? 1u << blockIdx.x : 0, arrivals = kNone;
-  uint64_t patience = kHelpAfterNs;
-#pragma unroll 1
-  for (uint32_t attempt = 0;; ++attempt) {
-    const bool helping = attempt > 0;
-    const uint64_t counted = work.remote_bytes;
-    do {
-      if (parts) work.send(lowest(parts));
-      if ((parts & 1) && round.signals() && !round.spent) round.greet(work.greeting());
-      if (__syncthreads_or(round.spent)) {
-        if (threadIdx.x == 0 && is_expelled(call)) report(call, epoch, FAULT_MASKED, call.rank);
-        return work.fail();
-      }
-      if (parts && round.signals()) round.publish(lowest(parts));
-    } while (parts &= parts - 1);
-    if (helping) work.remote_bytes = counted;
-    // The last block to have read the epoch advances it. The answer is not needed until the end.
-    if (sends && !helping && threadIdx.x == blockDim.x - 1)
-      arrivals = atomicAdd(&state.arrivals, 1);
-
-    work.prepare();
-    if (!(call.halves & HALF_RECEIVE)) break;
-    if (round.await(patience)) {
-      // From here on this kernel needs no other, so the next one may take its place in the queue.
-      ptx::admit_next_kernel();
-      work.receive();
-      break;
-    }
-    if (attempt == 0) {
-      if (sends) parts = unsent_parts(call, epoch);
-      patience = call.timeout_ns;
-    } else if (attempt == 1 && call.masks_missing) {
-      mask_absentees(call, epoch);
-      patience = ROLL_CALL_NS;
-    } else {
-      give_up(call, epoch);
-      work.fail();
-      break;
-    }
-  }
-
-  count_remote_bytes(call, work.remote_bytes);
-  if (arrivals == gridDim.x - 1) {
-    state.arrivals = 0;
-    state.completed_calls = epoch;
-    // A whole call from a graph may have the index of one that is unfinished.
-    if (!(call.halves & HALF_RECEIVE)) state.pending_epochs[call.pending] = epoch;
-  }
-}
-
-#define ROUND_KERNEL(name, Work) \
-  KERNEL(name, MAX_WARPS * 32) { run_round<Work>(call); }

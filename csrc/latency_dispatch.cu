@@ -1,235 +1,190 @@
-// Dispatch in one kernel, routing included. Each receiver finds its own rows from all ranks' ids,
-// and pulls each token once from its home's box.
-//
-// All ranks' tokens, each rank padded to the longest, are shared among the warps in order. Every
-// block counts all their slots into tallies: one for the tokens before its own, one for each of
-// its warps, and one for those after. A tally has a bin for each local expert.
+// Dispatch in one kernel, routing included. A receiver's warps share the sources, and those of one
+// source take its entries in turn. Each token is pulled once from its home's box.
+#include "latency_routing.cuh"
+#include "latency_run.cuh"
 #include "latency_staging.cuh"
 
-// A lane's slot among the tokens that arrive.
-struct Arrival {
-  uint32_t source, token, expert;
-  float weight;
-};
+// A warp's slots by local expert, and the rows at which they start.
+DEVICE uint32_t* totals() { return warp_memory<uint32_t>(); }
+DEVICE uint32_t* first_rows() { return totals() + LATENCY_EXPERTS; }
+
+// The grid zeroes the padding rows and their weights.
+static __device__ __noinline__ void pad(const Call& call) {
+  const PlanRef& plan = call.plan;
+  if (!plan.local_experts) return;
+  const uint32_t helpers = max(small_div(Workers{}.count(), plan.local_experts), 1u);
+  const Share share({}, blockIdx.x, plan.local_experts, helpers);
+  share.each_strip([&](uint32_t expert) {
+    const uint32_t start = first_rows()[expert], count = totals()[expert];
+    const Range rows =
+        Range{start + count, start + aligned_count(plan, count)}.part(share.run.first, helpers);
+    each_lane(rows.end - rows.first,
+              [&](uint32_t i) { at<float>(plan.row_weights)[rows.first + i] = 0; });
+    zero_rows(call, rows);
+  });
+}
+
+static __device__ __noinline__ void report_first_bad_slot(const Call& call, uint64_t epoch,
+                                                          uint32_t lane_slot) {
+  const uint32_t slot = __reduce_min_sync(kAllLanes, lane_slot);
+  if (lane() == 0) report_bad_slot(call, epoch, slot);
+}
 
 template <Scalar kScalar>
 class LatencyDispatch {
  public:
-  DEVICE LatencyDispatch(const Call& call, const Round& round)
-      : call_(call), round_(round), routing_{round} {}
+  DEVICE LatencyDispatch(const Call& call, const Round& round) : call_(call), round_(round) {}
 
   uint64_t remote_bytes = 0;
 
-  DEVICE const Greeting& greeting() const { return call_.greeting; }
-  DEVICE void send(uint32_t part) const { Staging<kScalar>{call_, round_}.send(part); }
-
-  DEVICE void prepare() {
-    each_thread((warps() + 2) * call_.plan.local_experts, [&](uint32_t bin) { tally(0)[bin] = 0; });
-    if (threadIdx.x == 0) first_bad_slot() = kNone;
-    first_expert_ = Bins(call_).first_expert(call_.rank);
-    if (call_.halves & HALF_SEND) Staging<kScalar>{call_, round_}.record_slots();
+  DEVICE static void fail(const Call& call) { record_no_rows(call); }
+  DEVICE bool is_ready() const { return true; }
+  DEVICE uint32_t greeting_word(uint32_t i) const {
+    return i < TERMS ? call_.greeting.terms[i] : 0;
   }
 
-  DEVICE void fail() const {
-    if (round_.speaks()) record_no_rows(call_);
+  // The last blocks take the ids, and the first ones the rows, whose traffic would slow them down.
+  DEVICE void send(uint32_t part) const {
+#pragma unroll 1
+    for (uint32_t rank = (gridDim.x - 1 - part) * warps() + uniform_warp(); rank < call_.ranks;
+         rank += Workers{}.count()) {
+      const uint32_t bad = ManifestWriter(round_, rank).send();
+      if (lanes_where(bad != kNone) && part == blockIdx.x) {
+        report_first_bad_slot(call_, round_.epoch(), bad);
+      }
+    }
+    if (part < call_.staging_blocks)
+      Staging<kScalar>{call_, round_}.send({call_.staging_blocks}, part);
+  }
+
+  DEVICE void prepare() {
+    // Short lists leave their last turns idle, so each warp's turns start in another block.
+    const uint32_t skewed = blockIdx.x + uniform_warp();
+    const uint32_t worker = Workers{}.index(skewed - small_div(skewed, gridDim.x) * gridDim.x);
+    turns_ = max(small_div(Workers{}.count(), call_.ranks), 1u);
+    source_ = small_div(worker, turns_);
+    turn_ = worker - source_ * turns_;
+    if (source_ >= call_.ranks) source_ = call_.rank, turn_ = call_.layout.boxes.slots;
+    source_ = ptx::here(source_), turn_ = ptx::here(turn_);
   }
 
   DEVICE void receive() {
-    longest_ = 1;
-    each_lane(call_.ranks,
-              [&](uint32_t rank) { longest_ = max(longest_, round_.token_counts()[rank]); });
-    longest_ = __reduce_max_sync(kAllLanes, longest_);
-    const Range block = small_part({0, call_.ranks * longest_}, blockIdx.x, gridDim.x);
-    Range own = small_part(block, warp(), warps());
-    Arrival mine = fetch(own);
-    const bool agreed = !round_.signals() || round_.judge().verdict() == Verdict::Proceed;
-    count(block);
+#pragma unroll 1
+    for (uint32_t source = source_; source < call_.ranks; source += Workers{}.count()) take(source);
 
-    // The first token is on its way while the block works out where it goes.
-    Parcel parcel;
-    uint32_t lanes = lanes_where(is_routed(mine));
-    bool loaded = lanes;
-    if (loaded) parcel.load(call_, staged(mine, lowest(lanes)), 0);
-    if (!__syncthreads_and(agreed)) return fail();
     const bool pads = call_.plan.alignment != 1;
-    if ((own.first == own.end && !round_.speaks() && !pads) || !lay_out()) return;
-
-#pragma unroll 1
-    while (own.first < own.end) {
-      own.first += 32 >> routing_.shift;
-      const Arrival next = fetch(own);
-      const uint32_t row = place(mine, lanes);
-#pragma unroll 1
-      while (lanes) {
-        const uint32_t first = lowest(lanes), group = lanes & routing_.token_lanes(first);
-#pragma unroll 1
-        for (uint32_t index = 0; index < Parcel::count(call_); ++index, loaded = false) {
-          if (!loaded) parcel.load(call_, staged(mine, first), index);
-#pragma unroll 1
-          for (uint32_t rest = group; rest; rest &= rest - 1) {
-            parcel.store(call_, from_lane(lowest(rest), row), index);
-          }
-        }
-        if (lane() == first && mine.source != call_.rank) {
-          remote_bytes += term(call_, TERM_ROW_BYTES) + term(call_, TERM_SCALE_BYTES);
-        }
-        lanes ^= group;
-      }
-      mine = next;
-      lanes = lanes_where(is_routed(mine));
-    }
-    if (pads) pad();
+    if (!round_.speaks() && !pads) return;
+    each_lane(call_.plan.local_experts, [&](uint32_t expert) { first_rows()[expert] = 0; });
+    const uint32_t rows = lay_out(round_.speaks());
+    if (round_.speaks()) record(rows);
+    if (pads && rows <= call_.greeting.room_rows) pad(call_);
   }
 
  private:
-  // The conveyors are idle by now, and lend their memory.
-  DEVICE uint32_t* tally(uint32_t index) const {
-    return reinterpret_cast<uint32_t*>(dynamic_shared()) + index * call_.plan.local_experts;
-  }
-
-  // Each warp has its own copy of these.
-  DEVICE uint32_t* totals() const { return tally(warps() + 2 + 2 * warp()); }
-  DEVICE uint32_t* next_rows() const { return totals() + call_.plan.local_experts; }
-
-  DEVICE static uint32_t& first_bad_slot() {
-    __shared__ uint32_t index;
-    return index;
-  }
-
-  DEVICE bool is_routed(const Arrival& mine) const {
-    return mine.expert - first_expert_ < call_.plan.local_experts;
-  }
-
-  // Where the token of one lane lies.
-  DEVICE uint64_t staged(const Arrival& mine, uint32_t one_lane) const {
-    return round_.token_slot(round_.window(from_lane(one_lane, mine.source)),
-                             from_lane(one_lane, mine.token));
-  }
-
-  // The slots of as many of `places` as the warp holds.
-  DEVICE Arrival fetch(Range places) const {
-    Arrival mine{0, 0, kNoExpert, 0};
-    const uint32_t place = places.first + (lane() >> routing_.shift);
-    if (place >= places.end) return mine;
-    mine.source = small_div(place, longest_);
-    mine.token = place - mine.source * longest_;
-    if (mine.token < round_.token_counts()[mine.source]) {
-      const uint32_t index = routing_.index(mine.source, mine.token) + routing_.slot();
-      mine.expert = routing_.ids(call_.window)[index];
-      mine.weight = routing_.weights(call_.window)[index];
-    }
-    return mine;
-  }
-
-  DEVICE void count(Range block) const {
-    const uint32_t warp_tokens = small_div(block.end - block.first + warps() - 1, warps());
-    const uint32_t slots = call_.ranks * longest_ << routing_.shift;
-    // With few tokens, the warps that have their own to fetch count none.
-    const uint32_t counter =
-        threadIdx.x + (threadIdx.x < blockDim.x / 2 ? blockDim.x / 2 : -(blockDim.x / 2));
-#pragma unroll 1
-    for (uint32_t first = counter * kIdsPerVector; first < slots;
-         first += blockDim.x * kIdsPerVector) {
-      const uint32_t place = first >> routing_.shift, slot = first & lanes_below(routing_.shift);
-      const uint32_t source = small_div(place, longest_), token = place - source * longest_;
-      if (token >= round_.token_counts()[source]) continue;
-      const uint16_t* ids = routing_.ids(call_.window) + routing_.index(source, token) + slot;
-      const uint4 vector = *reinterpret_cast<const uint4*>(ids);
-      uint32_t* bins = tally(place < block.first ? 0
-                             : place < block.end ? 1 + small_div(place - block.first, warp_tokens)
-                                                 : warps() + 1);
-      const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
-#pragma unroll
-      for (uint32_t i = 0; i < kIdsPerVector; ++i) {
-        const uint32_t expert = (words[i / 2] >> i % 2 * 16 & 0xffff) - first_expert_;
-        if (expert < call_.plan.local_experts) atomicAdd(bins + expert, 1);
-      }
-      if ((vector.x | vector.y | vector.z | vector.w) & kBadExpert * 0x10001 &&
-          source == call_.rank) {
-        uint32_t bad = 0;
-#pragma unroll 1
-        while (ids[bad] != kBadExpert) ++bad;
-        atomicMin(&first_bad_slot(), token * call_.plan.topk + slot + bad);
-      }
-    }
-  }
-
-  // A warp finds its first row for each expert and its first entry, and says whether all rows fit.
-  DEVICE bool lay_out() {
+  // Adds each expert's start to `first_rows`, and returns the rows that this rank needs.
+  DEVICE uint32_t lay_out(bool records) const {
     const PlanRef& plan = call_.plan;
-    uint32_t entries = 0;
-    next_entry_ = 0;
-    each_lane(plan.local_experts, [&](uint32_t expert) {
-      uint32_t before = 0, total = 0;
-#pragma unroll
-      for (uint32_t index = 0; index < MAX_WARPS + 2; ++index) {
-        total += index < warps() + 2 ? tally(index)[expert] : 0;
-        if (index <= warp()) before = total;
-      }
-      next_rows()[expert] = before;
-      totals()[expert] = total;
-      next_entry_ += before;
-      entries += total;
-    });
-    next_entry_ = __reduce_add_sync(kAllLanes, next_entry_);
     const uint32_t rows =
-        lay_out_experts(plan, plan.local_experts, totals(), next_rows(), round_.speaks());
+        lay_out_experts(plan, plan.local_experts, totals(), first_rows(), records);
+    __syncwarp();
+    return rows;
+  }
+
+  DEVICE void take(uint32_t source) {
+    const Entry* listed = Manifest(round_, call_.window, source).entries;
+    const auto fetch = [&](uint32_t first) {
+      return load_whole(listed + min(first + lane(), call_.layout.boxes.slots - 1));
+    };
+    Entry next = fetch(turn_);
+    const uint64_t window = header_of(call_.window).directory.windows[source];
+    const Range entries = count(source);
+
+    // The first token is on its way while the warp works out where it goes.
+    bool laid_out = false;
+    const auto fits = [&] {
+      return laid_out || (laid_out = lay_out(false) <= call_.greeting.room_rows);
+    };
+#pragma unroll 1
+    for (uint32_t first = turn_; entries.first + first < entries.end; first += turns_) {
+      const Entry entry = next;
+      next = fetch(first + turns_);
+      if (!(lanes_where(entry.flags & SLOT_FIRST) & 1)) continue;
+      if (!deliver(source, window, entry, entries.first + first + lane(), fits)) break;
+    }
+    __syncwarp();
+  }
+
+  DEVICE void record(uint32_t rows) const {
+    uint32_t entries = 0;
+    each_lane(call_.plan.local_experts, [&](uint32_t expert) { entries += totals()[expert]; });
+    at<Source>(call_.plan.sources)[call_.ranks].first_entry = __reduce_add_sync(kAllLanes, entries);
     const uint32_t room = call_.greeting.room_rows, overflow = rows - min(rows, room);
-    if (round_.speaks()) {
-      record_outcome(call_, round_.epoch, rows, overflow);
-      entries = __reduce_add_sync(kAllLanes, entries);
-      if (lane() == 0) {
-        at<Source>(plan.sources)[call_.ranks].first_entry = entries;
-        if (overflow) report(call_, round_.epoch, FAULT_BUDGET, call_.rank, rows, room);
-        if (first_bad_slot() != kNone) report_bad_slot(call_, round_.epoch, first_bad_slot());
+    const uint32_t mask = digest(call_, [](uint32_t rank) { return Round::presence()[rank] + 1; });
+    record_outcome(call_, {round_.epoch(), generation_, mask}, rows, overflow, totals());
+    if (overflow && lane() == 0)
+      report(call_, round_.epoch(), FAULT_BUDGET, call_.rank, rows, room);
+  }
+
+  // A warp sums all sources' counts, and those before `source`. Returns where its entries go.
+  DEVICE Range count(uint32_t source) const {
+    const uint32_t* counts = Manifest(round_, call_.window, 0).counts;
+    uint32_t earlier = 0, own = 0;
+    each_lane(call_.plan.local_experts, [&](uint32_t expert) {
+      uint32_t before = 0, total = 0;
+      const uint32_t counted = counts[source * LATENCY_EXPERTS + expert];
+#pragma unroll 1
+      for (uint32_t first = 0; first < call_.ranks; first += LATENCY_RANK_STEP) {
+        const uint32_t* column = counts + first * LATENCY_EXPERTS + expert;
+#pragma unroll
+        for (uint32_t i = 0; i < LATENCY_RANK_STEP; ++i) {
+          if (i == source - first) before = total;
+          total += column[i * LATENCY_EXPERTS] & Round::presence()[first + i];
+        }
       }
-    }
-    __syncwarp();
-    return !overflow;
-  }
-
-  // A warp gives each of `lanes` its row, and records its entry.
-  DEVICE uint32_t place(const Arrival& mine, uint32_t lanes) {
-    const uint32_t expert = is_routed(mine) ? mine.expert - first_expert_ : 0,
-                   below = lanes_below(lane());
-    const uint32_t same = lanes_equal(lanes, expert, call_.plan.local_experts);
-    const uint32_t row = next_rows()[expert] + __popc(same & below);
-    __syncwarp();
-    if (is_routed(mine)) {
-      if (lane() == highest(same)) next_rows()[expert] = row + 1;
-      const uint8_t flags = group_flags(lanes & routing_.token_lanes(lane()));
-      const Entry entry{mine.token, row, mine.weight, uint16_t(expert), uint8_t(routing_.slot()),
-                        flags};
-      record_entry(call_, next_entry_ + __popc(lanes & below), entry, mine.source);
-    }
-    next_entry_ += __popc(lanes);
-    __syncwarp();
-    return row;
-  }
-
-  // Zeroes the padding rows and their weights.
-  DEVICE void pad() const {
-    const PlanRef& plan = call_.plan;
-    uint32_t* first_rows = next_rows();
-    each_lane(plan.local_experts, [&](uint32_t expert) { first_rows[expert] = 0; });
-    lay_out_experts(plan, plan.local_experts, totals(), first_rows, false);
-    __syncwarp();
-    const uint32_t helpers = max(small_div(grid_warps(), max(plan.local_experts, 1u)), 1u);
-    const Share share(grid_warps() - 1 - grid_warp(blockIdx.x), plan.local_experts, helpers);
-    share.each_strip([&](uint32_t expert) {
-      const uint32_t start = first_rows[expert], count = totals()[expert];
-      const Range rows =
-          Range{start + count, start + aligned_count(plan, count)}.part(share.run.first, helpers);
-      each_lane(rows.end - rows.first,
-                [&](uint32_t i) { at<float>(plan.row_weights)[rows.first + i] = 0; });
-      zero_rows(call_, rows);
+      own += counted & Round::presence()[source];
+      first_rows()[expert] = before;
+      totals()[expert] = total;
+      earlier += before;
     });
+    earlier = __reduce_add_sync(kAllLanes, earlier);
+    return {earlier, earlier + __reduce_add_sync(kAllLanes, own)};
+  }
+
+  // A warp copies a token to the rows of the group that starts in its first lane, if all rows fit.
+  template <class Fits>
+  DEVICE bool deliver(uint32_t source, uint64_t window, Entry entry, uint32_t index, Fits fits) {
+    const uint32_t last = lowest(lanes_where(entry.flags & SLOT_LAST));
+    const uint64_t staged = round_.token_slot(window, from_lane(0, entry.token));
+#pragma unroll 1
+    for (uint32_t part = 0; part < Parcel::count(call_); ++part) {
+      Parcel parcel;
+      parcel.load(call_, staged, part);
+      if (!fits()) return false;
+      if (part == 0 && lane() <= last) entry.row += first_rows()[entry.label];
+#pragma unroll 1
+      for (uint32_t i = 0; i <= last; ++i)
+        parcel.store_vectors(call_, from_lane(i, entry.row), part);
+      const Scales& scales = call_.row_scales;
+      const uint64_t own_scales =
+          row_at(scales.address + entry.label * scales.group_gap, entry.row, scales.row_stride);
+#pragma unroll 1
+      for (uint32_t i = 0; i <= last; ++i)
+        parcel.store_scales(call_, from_lane(i, own_scales), part);
+    }
+    if (lane() > last) return true;
+    record_entry(call_, index, entry, source);
+    if (source == call_.rank) {
+      at<Slot>(call_.plan.slots)[entry.token * call_.plan.topk + entry.slot].row = entry.row;
+    } else if (lane() == 0) {
+      remote_bytes += term(call_, TERM_ROW_BYTES) + term(call_, TERM_SCALE_BYTES);
+    }
+    return true;
   }
 
   const Call& call_;
-  const Round round_;
-  const BoxedRouting routing_;
-  uint32_t first_expert_, longest_, next_entry_;
+  const Round& round_;
+  const uint32_t generation_ = control(call_).generation;
+  uint32_t source_, turn_, turns_;
 };
 
 ROUND_KERNEL(dispatch, LatencyDispatch<SCALAR_U8>)

@@ -67,7 +67,7 @@ class Router {
     } else if (speaker && warp() == 0) {
       record_no_rows(call_);
     }
-    if (ask_warp([&] { return await_finish(call_, epoch_); })) collect();
+    if (ask_warp([&] { return await_finish(call_, epoch_, speaker); })) collect();
 
     if (!is_last_block(call_)) return;
     if (lane() == 0) state.parts_counted = state.parts_placed = 0;
@@ -202,7 +202,7 @@ class Router {
 
   DEVICE bool hear(bool speaker) {
     return ask_warp([&] {
-      if (!await_all(call_, kGreeted, epoch_)) return false;
+      if (!await_all(call_, kGreeted, epoch_, speaker)) return false;
       if (judge(speaker).terms_agree()) return true;
       // Blocks without a part learn of a mismatch as they would of a timeout.
       ptx::store_relaxed(call_.window + kSuspect, call_.rank + 1);
@@ -255,7 +255,10 @@ class Router {
     return ask_warp([&] {
       const auto needed = [&](uint32_t rank) { return common_.needed_rows[rank]; };
       const uint32_t overflow = judge(speaker).overflow(needed);
-      if (speaker) record_outcome(call_, epoch_, needed(me), overflow);
+      if (speaker) {
+        record_outcome(call_, {epoch_, control(call_).generation, mask_digest(call_)}, needed(me),
+                       overflow, totals_ + bins_.first_expert(me));
+      }
       return overflow == 0;
     });
   }

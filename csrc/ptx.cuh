@@ -29,6 +29,22 @@ DEVICE uint64_t now_ns() {
   return time;
 }
 
+// The compiler works the value out no later than here, and uses it no earlier.
+template <class T>
+DEVICE T here(T value) {
+  if constexpr (sizeof value == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
+}
+
+DEVICE float reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 // ---- Flags. Another GPU may be at the other end, so both sides use system scope. ----
 
 DEVICE uint64_t load_acquire(uint64_t flag) {
@@ -104,6 +120,18 @@ DEVICE void store_vector_if(bool wanted, uint64_t to, uint4 value, uint64_t poli
       "@p st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5; }" ::"l"(to),
       "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "l"(policy), "r"(uint32_t(wanted))
       : "memory");
+}
+
+// Without a branch, so that several can be in flight.
+DEVICE uint32_t load_word_if(bool wanted, uint64_t from, uint32_t otherwise) {
+  asm volatile(
+      "{ .reg .pred p;\n"
+      "setp.ne.u32 p, %2, 0;\n"
+      "@p ld.global.u32 %0, [%1]; }"
+      : "+r"(otherwise)
+      : "l"(from), "r"(uint32_t(wanted))
+      : "memory");
+  return otherwise;
 }
 
 DEVICE void discard_line(uint64_t line) {

@@ -75,7 +75,7 @@ class Pipeline {
                                : peer_job(chunk, (call_.rank + job) % call_.ranks);
     }
     slab_.flush();
-    count_remote_bytes(call_, work_.remote_bytes);
+    add_to(counters(call_).remote_bytes, work_.remote_bytes);
   }
 
  private:
@@ -161,7 +161,9 @@ class Pipeline {
   }
 
   DEVICE uint32_t chunks(uint32_t tokens) const { return div_ceil(tokens, call_.chunk_tokens); }
-  DEVICE uint64_t tag(uint32_t chunk) const { return epoch_ << CHUNK_BITS | chunk; }
+
+  // Never 0, which a flag is until its first use.
+  DEVICE uint64_t tag(uint32_t chunk) const { return epoch_ << CHUNK_BITS | chunk + 1; }
 
   DEVICE uint64_t flags(uint64_t table, uint32_t place) const {
     return flag_of(table, place * call_.ranks);

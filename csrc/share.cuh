@@ -3,35 +3,43 @@
 #include "common.cuh"
 
 // A quarter of the instructions of `/`, and exact for dividends below 2^21.
-DEVICE uint32_t small_div(uint32_t value, uint32_t by) { return __fdividef(value + 0.5f, by); }
-
-DEVICE Range small_part(Range whole, uint32_t index, uint32_t parts) {
-  return whole.step(index, small_div(whole.end - whole.first + parts - 1, parts));
+DEVICE uint32_t small_div(uint32_t value, uint32_t by) {
+  return (value + 0.5f) * ptx::reciprocal(by);
 }
 
-// Neighbours are in different blocks, so that little work still spreads over all SMs.
-DEVICE uint32_t grid_warp(uint32_t block) { return warp() * gridDim.x + block; }
-DEVICE uint32_t grid_warps() { return warps() * gridDim.x; }
+// The shuffle shows the compiler that a warp's lanes agree.
+DEVICE uint32_t uniform_warp() { return from_lane(0, warp()); }
+
+// The warps of some blocks. Neighbours are in different blocks, so that little work still spreads
+// over all SMs.
+struct Workers {
+  uint32_t blocks = gridDim.x;
+
+  DEVICE uint32_t count() const { return warps() * blocks; }
+  DEVICE uint32_t index(uint32_t block) const { return uniform_warp() * blocks + block; }
+};
 
 // A warp's share: one strip of the columns, in a run of the rows. Where strips outnumber warps, it
 // takes several.
 struct Share {
-  uint32_t first_strip, strips;
+  uint32_t first_strip, strips, workers;
   Range run;
 
   Share() = default;
 
-  DEVICE Share(uint32_t worker, uint32_t strips, uint32_t rows) : strips(strips) {
-    const uint32_t runs = max(small_div(grid_warps(), max(strips, 1u)), 1u);
-    const uint32_t index = small_div(worker, max(strips, 1u));
+  DEVICE Share(Workers all, uint32_t block, uint32_t strips, uint32_t rows)
+      : strips(strips), workers(all.count()) {
+    const uint32_t worker = all.index(block), index = small_div(worker, strips);
+    const uint32_t runs = max(small_div(workers, strips), 1u);
     first_strip = worker - index * strips;
-    run = rows < 1 << 20 ? small_part({0, rows}, index, runs) : Range{0, rows}.part(index, runs);
+    // The last term makes up for an inexact quotient.
+    run = Range{0, rows}.step(index, small_div(rows + runs - 1, runs) + (rows >> 20));
   }
 
   template <class Visit>
   DEVICE void each_strip(Visit visit) const {
     if (run.first == run.end) return;
 #pragma unroll 1
-    for (uint32_t strip = first_strip; strip < strips; strip += grid_warps()) visit(strip);
+    for (uint32_t strip = first_strip; strip < strips; strip += workers) visit(strip);
   }
 };

@@ -17,40 +17,52 @@ DEVICE bool is_expelled(const Call& call) {
   return ptx::load_relaxed(call.window + kAttendance) >> EXPELLED_SHIFT;
 }
 
-// Returns the flag once it has reached `value`, or 0 once `patience` has passed or the word at
-// `alarm` is set.
+// Flags may wrap around.
+DEVICE bool has_reached(uint64_t flag, uint64_t value) {
+  return ptx::load_acquire(flag) - value < FLAG_LEAD;
+}
+
+// Returns 1 more than the nanoseconds until the flag reached `value`, or 0 once `patience` has
+// passed or the word at `alarm` is set.
 static __device__ __noinline__ uint64_t poll(uint64_t flag, uint64_t value, uint64_t patience,
                                              uint64_t alarm) {
   constexpr uint32_t kPollsPerCheck = 16;
   const uint64_t start = ptx::now_ns();
+  uint64_t waited = 0;
   for (bool patient = false;; patient = true) {
     // Read the clock first: a block that was preempted must look once more.
-    const bool late = int64_t(ptx::now_ns() - start) > int64_t(patience);
+    const bool late = int64_t(waited) > int64_t(patience);
 #pragma unroll 1
     for (uint32_t i = 0; i < kPollsPerCheck; ++i) {
-      if (const uint64_t found = ptx::load_acquire(flag); found >= value) return found;
+      if (has_reached(flag, value)) return waited + 1;
       if (patient) __nanosleep(40);
+      waited = max(int64_t(ptx::now_ns() - start), int64_t(0));
     }
     if (late || (alarm && ptx::load_relaxed(alarm))) return 0;
   }
 }
 
 // Waits for one rank's flag. A timeout ends all of this rank's other waits too.
-DEVICE bool await(const Call& call, uint64_t flags, uint32_t rank, uint64_t value) {
+DEVICE bool await(const Call& call, uint64_t flags, uint32_t rank, uint64_t value,
+                  bool timed = false) {
   const uint64_t flag = flag_of(call.window + flags, rank);
-  if (ptx::load_acquire(flag) >= value) return true;
-  if (poll(flag, value, call.timeout_ns, call.window + kSuspect)) return true;
+  if (has_reached(flag, value)) return true;
+  if (const uint64_t waited = poll(flag, value, call.timeout_ns, call.window + kSuspect)) {
+    if (timed && rank != call.rank) add_to(counters(call).waited_ns[rank], waited);
+    return true;
+  }
   if (suspect(call) == kNone) ptx::store_relaxed(call.window + kSuspect, rank + 1);
   return false;
 }
 
 // A warp waits for the ranks that `wanted` selects. All its lanes then see their writes.
 template <class Filter>
-DEVICE bool await_ranks(const Call& call, uint64_t flags, uint64_t value, Filter wanted) {
+DEVICE bool await_ranks(const Call& call, uint64_t flags, uint64_t value, Filter wanted,
+                        bool timed = false) {
   bool arrived = true;
 #pragma unroll 1
   for (uint32_t rank = lane(); rank < call.ranks && arrived; rank += 32) {
-    if (wanted(rank)) arrived = await(call, flags, rank, value);
+    if (wanted(rank)) arrived = await(call, flags, rank, value, timed);
   }
   __syncwarp();
   return __all_sync(kAllLanes, arrived);
@@ -68,8 +80,10 @@ DEVICE void signal_ranks(const Call& call, uint64_t flags, uint64_t value, Windo
   });
 }
 
-DEVICE bool await_all(const Call& call, uint64_t flags, uint64_t value) {
-  return await_ranks(call, flags, value, [&](uint32_t rank) { return !is_masked(call, rank); });
+// Of the warps that make the same wait, one is `timed`.
+DEVICE bool await_all(const Call& call, uint64_t flags, uint64_t value, bool timed) {
+  const auto is_present = [&](uint32_t rank) { return !is_masked(call, rank); };
+  return await_ranks(call, flags, value, is_present, timed);
 }
 
 DEVICE void signal_all(const Call& call, uint64_t flags, uint64_t value) {

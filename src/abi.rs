@@ -8,6 +8,15 @@ mod generated {
 
 pub(crate) use generated::*;
 
+/// What a buffer's count of calls starts at. Every number that is cut from an epoch wraps around 16
+/// calls later, so that this is no rare event.
+pub(crate) const CALLS_AT_START: u64 = (1 << 47) - 16;
+
+/// A call's number for the user, from 1.
+pub(crate) fn sequence(epoch: u64) -> u64 {
+    epoch.wrapping_sub(CALLS_AT_START)
+}
+
 impl Greeting {
     pub(crate) fn term(&self, term: Term) -> u32 {
         self.terms[term as usize]
@@ -19,6 +28,10 @@ impl Greeting {
 }
 
 impl PlanRef {
+    pub(crate) fn weights_per_row(&self) -> u32 {
+        if self.expert_major == 0 { self.topk } else { 1 }
+    }
+
     /// Where an entry's id and weight stand in the tables of received rows.
     pub(crate) fn value_index(&self, entry: &Entry) -> usize {
         match self.expert_major {

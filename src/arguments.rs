@@ -120,6 +120,7 @@ pub struct Sum<'a> {
     pub(crate) unsummed: bool,
     pub(crate) in_rank_order: bool,
     pub(crate) biases: [Option<View<'a>>; 2],
+    pub(crate) has_too_many_biases: bool,
 }
 
 impl<'a> Sum<'a> {
@@ -132,6 +133,7 @@ impl<'a> Sum<'a> {
             unsummed: false,
             in_rank_order: false,
             biases: [None; 2],
+            has_too_many_biases: false,
         }
     }
 
@@ -156,9 +158,13 @@ impl<'a> Sum<'a> {
         Self { in_rank_order: true, ..self }
     }
 
-    /// Adds one or two tensors of the output's shape and type.
-    pub fn biases(self, first: View<'a>, second: Option<View<'a>>) -> Self {
-        Self { biases: [Some(first), second], ..self }
+    /// Adds a tensor of the output's shape and type. A sum takes two at most.
+    pub fn bias(mut self, bias: View<'a>) -> Self {
+        match self.biases.iter_mut().find(|place| place.is_none()) {
+            Some(place) => *place = Some(bias),
+            None => self.has_too_many_biases = true,
+        }
+        self
     }
 }
 

@@ -3,8 +3,6 @@
 use std::fmt;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use crate::abi;
 use crate::error::{Error, Result};
 use crate::memory::{HandleKind, Topology};
@@ -16,7 +14,7 @@ const MAX_RING_BYTES: usize = 240 << 20;
 const MAX_TIMEOUT: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// Where the rows live and what moves them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Backend {
     /// CUDA kernels on GPU memory.
@@ -192,7 +190,7 @@ impl ConfigBuilder {
         self
     }
 
-    /// Uses the kernels for GPUs without TMA on any GPU.
+    /// Uses the kernels for GPUs without TMA on any GPU, to test them.
     pub fn plain_loads(mut self, force: bool) -> Self {
         self.0.plain_loads = force;
         self

@@ -15,8 +15,6 @@ const DEFAULT_RING_BYTES: usize = 128 << 20;
 const AUTO_LATENCY_TOKENS: usize = 256;
 const MAX_LATENCY_TOKENS: usize = 4096;
 const MAX_LATENCY_BYTES: usize = 496 << 20;
-/// Each warp counts a rank's experts in shared memory.
-const MAX_LATENCY_EXPERTS: usize = 512;
 const BOXES: usize = abi::LATENCY_BOXES as usize;
 
 /// Hands out consecutive ranges. The limits in `Config` and `PlanSpec` keep them under 2^48.
@@ -65,8 +63,12 @@ impl Window {
         let ring_bytes = config.ring_bytes.unwrap_or(usual).max(chunk_tokens * widest_slot);
 
         let box_slot_bytes = (max_topk * pitch(2)).max(pitch(4) + abi::SLAB_BYTES as usize);
-        let box_slots = max_tokens * max_topk.next_power_of_two().max(8);
-        let mode = choose_mode(config, max_tokens * box_slot_bytes + ranks * box_slots * 6)?;
+        let box_slots = max_tokens.max(1) * max_topk;
+        let counts =
+            ranks.next_multiple_of(abi::LATENCY_RANK_STEP as usize) * abi::LATENCY_EXPERTS as usize;
+        let manifest_bytes =
+            ranks * box_slots * size_of::<abi::Entry>() + counts * size_of::<u32>();
+        let mode = choose_mode(config, max_tokens * box_slot_bytes + manifest_bytes)?;
         let boxes = if mode == Mode::Latency { BOXES } else { 0 };
 
         let bins = bins(abi::MAX_EXPERTS as usize, ranks);
@@ -75,26 +77,29 @@ impl Window {
         cursor.take::<abi::WindowHeader>(1);
         let (from_homes, from_experts) = (cursor.take::<u64>(flags), cursor.take::<u64>(flags));
         let mut first_box = Cursor(cursor.0);
-        let box_layout = abi::BoxLayout {
-            flags: first_box.take::<u64>(ranks * abi::LATENCY_PARTS as usize),
-            greetings: first_box.take::<abi::Greeting>(ranks),
-            ids: first_box.take::<u16>(ranks * box_slots),
-            weights: first_box.take::<f32>(ranks * box_slots),
-            stride: (first_box.0 - cursor.0) as u64,
-            rows_stride: (max_tokens * box_slot_bytes) as u64,
+        // These fit if there are any boxes.
+        let mut box_layout = abi::BoxLayout {
+            flags: first_box.take::<u64>(ranks * abi::LATENCY_PARTS as usize) as u32,
+            counts: first_box.take::<u32>(counts) as u32,
+            entries: first_box.take::<abi::Entry>(ranks * box_slots) as u32,
+            rows: 0,
+            stride: (first_box.0 - cursor.0) as u32,
+            rows_stride: (max_tokens * box_slot_bytes) as u32,
             slots: box_slots as u32,
         };
         cursor.take::<u8>(boxes * box_layout.stride as usize);
         let flag_bytes = cursor.0;
+        // The protocols share it: a throughput call begins and ends with a barrier.
+        let ring = cursor.take::<u8>(ring_bytes.max(boxes * box_layout.rows_stride as usize));
+        box_layout.rows = ring as u32;
         let offsets = abi::WindowLayout {
             from_homes,
             from_experts,
+            ring,
             boxes: box_layout,
             counts: cursor.take::<u32>(ranks * bins),
             part_counts: cursor.take::<u32>(abi::MAX_ROUTE_BLOCKS as usize * bins),
             outbox: cursor.take::<abi::Entry>(max_tokens * max_topk),
-            // The protocols share it: a throughput call begins and ends with a barrier.
-            ring: cursor.take::<u8>(ring_bytes.max(boxes * box_layout.rows_stride as usize)),
         };
         let bytes = cursor.0;
         Ok(Self { offsets, flag_bytes, bytes, chunk_tokens, mode, ring_bytes, box_slot_bytes })
@@ -104,7 +109,7 @@ impl Window {
     pub(crate) fn fits_boxes(&self, call: &abi::Call) -> bool {
         self.mode == Mode::Latency
             && call.plan.expert_major != 0
-            && call.plan.experts.div_ceil(call.ranks) as usize <= MAX_LATENCY_EXPERTS
+            && call.plan.experts.div_ceil(call.ranks) <= abi::LATENCY_EXPERTS
             && call.ring.slot_bytes as usize <= self.box_slot_bytes
     }
 

@@ -3,7 +3,8 @@
 //! A [`Plan`] says where every row goes, and depends on the routing alone.
 //! [`Buffer::dispatch`] moves tokens along it to their experts' ranks, and [`Buffer::combine`]
 //! sums the results back. The [`memory`] layer underneath knows nothing of experts and can be
-//! used by itself.
+//! used by itself. Items that are hidden from these docs serve the program and the Python package,
+//! and may change.
 //!
 //! ```
 //! use std::time::Duration;
@@ -47,13 +48,15 @@ mod layout;
 pub mod memory;
 mod network;
 mod plan;
+mod profiler;
 mod report;
 mod tensor;
 mod view;
 
 pub use arguments::{Input, Output, Routing, ScaleFormat, Sum};
-pub use buffer::{Buffer, Pending, Region};
+pub use buffer::{Buffer, Counters, Pending, Region};
 pub use config::{Backend, Config, ConfigBuilder, Mode};
+pub use cudarc;
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use plan::{Counts, Plan, PlanSpec};

@@ -177,6 +177,7 @@ impl Plan {
     }
 
     /// i32 `[1, 1]`: how many slots, of all ranks' tokens, name this rank's experts.
+    #[doc(hidden)]
     pub fn arrival_count(&self) -> View<'_> {
         let end = self.ranks * size_of::<abi::Source>() + offset_of!(abi::Source, first_entry);
         self.part(self.raw.sources + end as u64, DType::I32, [1, 1])
@@ -185,6 +186,7 @@ impl Plan {
     /// Those slots as four columns, in whose order they are sorted: the source rank (u8), the
     /// token there (i32), its top-k slot (u8), and the row here (i32). Rows are 16 bytes apart.
     /// All are undefined past [`arrival_count`](Self::arrival_count), and after an overflow.
+    #[doc(hidden)]
     pub fn arrivals(&self) -> [View<'_>; 4] {
         const PITCH: usize = size_of::<abi::Entry>();
         let room = (self.raw.chunk_entries - self.raw.entries) as usize / PITCH;
@@ -209,12 +211,6 @@ impl Plan {
     fn part(&self, address: u64, dtype: DType, shape: [u32; 2]) -> View<'_> {
         let whole = self.memory.view();
         View::new(address, dtype, shape.map(|n| n as usize), whole.backend, whole.owner)
-    }
-}
-
-impl abi::PlanRef {
-    pub(crate) fn weights_per_row(&self) -> u32 {
-        if self.expert_major == 0 { self.topk } else { 1 }
     }
 }
 

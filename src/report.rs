@@ -1,6 +1,5 @@
 //! Failures that a backend finds while it works, from the mailbox to an [`Error`].
 
-use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::abi;
@@ -15,7 +14,7 @@ use crate::view::DType;
 ///
 /// A report belongs to the backend while its fault is 0, and to the reader otherwise.
 pub(crate) struct Mailbox {
-    reports: NonNull<abi::Report>,
+    reports: *mut abi::Report,
     address: u64,
     _storage: Storage,
 }
@@ -36,9 +35,7 @@ impl Mailbox {
                 (address as *mut u8, address, storage)
             }
         };
-        let reports = NonNull::new(host.cast())
-            .ok_or_else(|| Error::invalid("the driver gave no pinned memory", "free some"))?;
-        Ok(Self { reports, address, _storage: storage })
+        Ok(Self { reports: host.cast(), address, _storage: storage })
     }
 
     /// Where the backend finds it.
@@ -47,7 +44,7 @@ impl Mailbox {
     }
 
     pub(crate) fn host_address(&self) -> u64 {
-        self.reports.as_ptr() as u64
+        self.reports as u64
     }
 
     pub(crate) fn fatal(&self) -> Option<abi::Report> {
@@ -74,13 +71,13 @@ impl Mailbox {
     fn fault(&self, class: abi::Class) -> &AtomicU64 {
         // SAFETY: there is a report for each class, and a backend that runs meanwhile uses the
         // fault atomically.
-        unsafe { AtomicU64::from_ptr(&raw mut (*self.reports.add(class as usize).as_ptr()).fault) }
+        unsafe { AtomicU64::from_ptr(&raw mut (*self.reports.add(class as usize)).fault) }
     }
 }
 
 pub(crate) fn explain(report: &abi::Report, config: &Config) -> Error {
     let [first, second, third, fourth] = report.details;
-    let (sequence, rank) = (report.epoch, report.rank as usize);
+    let (sequence, rank) = (abi::sequence(report.epoch), report.rank as usize);
     match report.fault as abi::Fault {
         abi::FAULT_MISMATCH => {
             let show = |value| term_value(first as abi::Term, value as u32);
@@ -140,9 +137,11 @@ fn term_value(term: abi::Term, value: u32) -> String {
     match term {
         abi::TERM_OPERATION => operation_name(value).into(),
         abi::TERM_EXPERT_MAJOR => if value == 0 { "compact" } else { "expert-major" }.into(),
-        abi::TERM_PLAN => format!("that of call {value}"),
+        abi::TERM_PLAN => {
+            format!("that of call {}", abi::sequence(value.into()) % (1 << abi::PLAN_ID_BITS))
+        }
         abi::TERM_SCALAR => {
-            let dtype = DType::ALL.into_iter().find(|&dtype| dtype as u32 == value);
+            let dtype = DType::ALL.into_iter().find(|&dtype| dtype.scalar() == value);
             dtype.map_or_else(|| value.to_string(), |dtype| dtype.to_string())
         }
         abi::TERM_WEIGHTED | abi::TERM_UNSUMMED => (value != 0).to_string(),

@@ -19,26 +19,36 @@ use crate::error::{Error, Result};
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[repr(u32)]
 pub enum DType {
     /// Brain float.
-    Bf16 = abi::SCALAR_BF16,
+    Bf16,
     /// IEEE half precision.
-    F16 = abi::SCALAR_F16,
+    F16,
     /// IEEE single precision.
-    F32 = abi::SCALAR_F32,
+    F32,
     /// Bytes: FP8, packed FP4, or anything else that is only moved.
-    U8 = abi::SCALAR_U8,
+    U8,
     /// Expert ids, counts, or four packed UE8M0 scales.
-    I32 = abi::SCALAR_I32,
+    I32,
     /// Expert ids.
-    I64 = abi::SCALAR_I64,
+    I64,
 }
 
 impl DType {
     pub(crate) const FLOATS: [Self; 3] = [Self::Bf16, Self::F16, Self::F32];
     pub(crate) const ALL: [Self; 6] =
         [Self::Bf16, Self::F16, Self::F32, Self::U8, Self::I32, Self::I64];
+
+    pub(crate) fn scalar(self) -> abi::Scalar {
+        match self {
+            Self::Bf16 => abi::SCALAR_BF16,
+            Self::F16 => abi::SCALAR_F16,
+            Self::F32 => abi::SCALAR_F32,
+            Self::U8 => abi::SCALAR_U8,
+            Self::I32 => abi::SCALAR_I32,
+            Self::I64 => abi::SCALAR_I64,
+        }
+    }
 
     /// Bytes in one element.
     pub const fn size(self) -> usize {
@@ -58,13 +68,13 @@ impl fmt::Display for DType {
 }
 
 /// A Rust type with a [`DType`].
-pub trait Element: bytemuck::Pod + sealed::Sealed {
+pub trait Element: Copy + sealed::Sealed {
     /// That type.
     const DTYPE: DType;
 }
 
 mod sealed {
-    pub trait Sealed {}
+    pub trait Sealed: bytemuck::Pod {}
 }
 
 macro_rules! elements {
@@ -107,7 +117,8 @@ impl<'a> View<'a> {
     }
 
     /// GPU memory as rows of `columns` elements. The slice's stream must be the buffer's: see
-    /// [`Buffer::set_stream`](crate::Buffer::set_stream).
+    /// [`Buffer::set_stream`](crate::Buffer::set_stream). cudarc's event tracking does not see the
+    /// calls, so order any other stream that uses the slice yourself.
     pub fn from_cuda<T: Element>(elements: &'a CudaSlice<T>, columns: usize) -> Result<Self> {
         let shape = shape_of(elements.len(), columns)?;
         let (address, _access) = elements.device_ptr(elements.stream());

@@ -3,7 +3,7 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use ferro_ep::{Backend, Buffer, Config, DType, Memory, Mode, Result, View};
+use ferro_ep::{Backend, Buffer, Config, DType, Memory, Mode, Result};
 use pyo3::prelude::*;
 
 use crate::allocator::Allocator;
@@ -120,14 +120,7 @@ impl Engine {
 
     fn copy_masks(&self, py: Python<'_>, out: Tensor<'_>) -> PyResult<()> {
         let out = self.reader.output("the mask", &out)?;
-        self.enqueue(py, |buffer| {
-            let (masks, backend) = (buffer.masked(), buffer.backend());
-            // SAFETY: it is the same view, without its borrow of the buffer that owns the memory.
-            let masks = unsafe {
-                View::from_raw(masks.address(), masks.dtype(), masks.shape(), [1, 1], backend)
-            };
-            buffer.copy(masks, out)
-        })
+        self.enqueue(py, |buffer| buffer.copy_masks(out))
     }
 
     /// The group's all-gather takes the GIL. That is safe, as nobody waits for the lock with it.

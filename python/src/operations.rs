@@ -124,9 +124,8 @@ pub(crate) fn combine(
     if let Some(weights) = &weights {
         sum = sum.weights(reader.input("topk_weights", weights)?);
     }
-    if let Some(first) = biases.0.as_ref().or(biases.1.as_ref()) {
-        let second = biases.0.as_ref().and(biases.1.as_ref());
-        sum = sum.biases(reader.input("bias", first)?, reader.optional("bias", second)?);
+    for bias in [&biases.0, &biases.1].into_iter().flatten() {
+        sum = sum.bias(reader.input("bias", bias)?);
     }
     let (out, stream) = (reader.output("the output", &out)?, engine.stream(py)?);
     engine.on_stream(py, stream, |buffer| {

@@ -27,6 +27,12 @@ impl Buffer {
                 self.check_like(name, &view, tokens, &sum.rows)?;
             }
         }
+        if sum.has_too_many_biases {
+            return Err(Error::invalid(
+                "the sum has more than two biases",
+                "add some of them up first",
+            ));
+        }
         if sum.weighted {
             needs_expert_major(plan)?;
         }
@@ -231,11 +237,11 @@ impl Buffer {
     fn set_rows(&self, call: &mut abi::Call, tokens: &View<'_>, rows: &View<'_>) {
         call.tokens = tokens.address;
         call.token_bytes = tokens.row_bytes() as u32;
-        call.token_scalar = tokens.dtype as u32;
+        call.token_scalar = tokens.dtype.scalar();
         call.rows = rows.address;
         call.greeting.rows_place = self.place(rows);
         call.greeting.room_rows = room(call, rows);
-        call.greeting.set_term(abi::TERM_SCALAR, rows.dtype as u32);
+        call.greeting.set_term(abi::TERM_SCALAR, rows.dtype.scalar());
         call.greeting.set_term(abi::TERM_ROW_BYTES, rows.row_bytes() as u32);
     }
 

@@ -7,11 +7,11 @@ use crate::abi::{self, WindowHeader};
 use crate::config::within;
 use crate::error::{Error, Result};
 use crate::group::{Bootstrap, agree, gather};
-use crate::view::{DType, Owner, View};
+use crate::view::{DType, Owner, View, ViewMut};
 
 const MASKED: u64 = offset_of!(WindowHeader, control.masked) as u64;
 const ATTENDANCE: usize = offset_of!(WindowHeader, signals.attendance);
-const CONTROL: u64 = offset_of!(WindowHeader, control) as u64;
+const CONTROL: usize = offset_of!(WindowHeader, control);
 
 impl Buffer {
     /// Carries on without `rank`. All other ranks must do so between the same two calls, but none
@@ -41,16 +41,18 @@ impl Buffer {
         }
     }
 
-    /// i32 `[ranks, 1]`: 1 for each masked rank, else 0. It is ready in stream order.
-    pub fn masked(&self) -> View<'_> {
-        let address = self.window.address() + MASKED;
-        View::new(address, DType::I32, [self.ranks(), 1], self.backend(), Owner::Buffer(self.id))
+    /// Sets i32 `[ranks, 1]` to 1 for each masked rank and to 0 for the others, as
+    /// [`copy`](Self::copy) would. Local.
+    pub fn copy_masks(&mut self, to: ViewMut<'_>) -> Result<()> {
+        let (address, shape) = (self.window.address() + MASKED, [self.ranks(), 1]);
+        self.copy(View::new(address, DType::I32, shape, self.backend(), Owner::Buffer(self.id)), to)
     }
 
-    /// Reads [`masked`](Self::masked). Local; waits like [`synchronize`](Self::synchronize).
+    /// The ranks that are masked. Local; waits like [`synchronize`](Self::synchronize).
     pub fn masked_ranks(&mut self) -> Result<Vec<usize>> {
-        let masked = self.control()?.masked;
-        self.poll().map(|()| (0..self.ranks()).filter(|&rank| masked[rank] != 0).collect())
+        let mut masks = vec![0_i32; self.ranks()];
+        self.copy_masks(ViewMut::from_slice(&mut masks, 1)?)?;
+        Ok((0..self.ranks()).filter(|&rank| masks[rank] != 0).collect())
     }
 
     /// Starts afresh with the ranks of `group`, which are all or some of this buffer's, in any
@@ -61,9 +63,9 @@ impl Buffer {
     /// unfinished calls are abandoned. The other collectives that take a group still need all ranks.
     pub fn regroup(&mut self, group: &dyn Bootstrap) -> Result<()> {
         self.needs_one_domain()?;
-        let own = self.control();
-        let offer =
-            own.as_ref().map(|own| (self.rank(), own.completed_calls)).map_err(Error::clone);
+        // SAFETY: that is the header's field, and it is private to this rank.
+        let own = unsafe { self.read_header::<abi::Control>(CONTROL) };
+        let offer = own.map(|own| (self.rank(), own.completed_calls));
         let members = gather(group, "regroup", offer)?;
         let mut ranks: Vec<_> = members.iter().map(|&(rank, _)| rank).collect();
         ranks.sort_unstable();
@@ -77,9 +79,9 @@ impl Buffer {
         });
         agree(group, "check the group", checked)?;
 
-        // No flag is ahead of its sender's last completed call by more than one.
-        let epoch = members.iter().map(|&(_, calls)| calls).max().unwrap_or(0) + 1;
-        let restarted = self.restart(&ranks, epoch, own?.remote_bytes);
+        // No flag is ahead of its sender's last completed call by more than two.
+        let epoch = members.iter().map(|&(_, calls)| calls).max().unwrap_or(0);
+        let restarted = self.restart(&ranks, epoch.saturating_add(2));
         agree(group, "restart the buffer", restarted)
     }
 
@@ -93,28 +95,20 @@ impl Buffer {
         ))
     }
 
-    /// Waits for this rank's calls, and reads their state.
-    pub(super) fn control(&mut self) -> Result<abi::Control> {
-        let mut control = abi::Control::default();
-        let from = self.window.address() + CONTROL;
-        // SAFETY: both are a live `Control`, and the copy ends before this returns.
-        unsafe { self.engine.copy_now(&raw mut control as u64, from, size_of_val(&control)) }?;
-        Ok(control)
-    }
-
-    fn restart(&mut self, members: &[usize], epoch: u64, remote_bytes: u64) -> Result<()> {
-        let generation = epoch as u32;
+    fn restart(&mut self, members: &[usize], epoch: u64) -> Result<()> {
         let control =
-            abi::Control { completed_calls: epoch, remote_bytes, generation, ..Default::default() };
-        let to = self.window.address() + CONTROL;
-        // SAFETY: as in `control`, and no member has a call in flight.
-        unsafe { self.engine.copy_now(to, &raw const control as u64, size_of_val(&control)) }?;
+            abi::Control { completed_calls: epoch, generation: epoch as u32, ..Default::default() };
+        // SAFETY: as in `regroup`.
+        unsafe { self.write_header(CONTROL, &[control]) }?;
         // First, so that they raise no alarm after it is cleared.
         (0..self.ranks())
             .filter(|rank| !members.contains(rank))
             .try_for_each(|rank| self.mask(rank))?;
-        self.publish(offset_of!(WindowHeader, signals.suspect), &[0])?;
-        self.publish(ATTENDANCE, &[epoch])?;
+        // SAFETY: both are words of the header, and no member has a call in flight.
+        unsafe {
+            self.write_header(offset_of!(WindowHeader, signals.suspect), &[0_u64])?;
+            self.write_header(ATTENDANCE, &[epoch])?;
+        }
         self.mailbox.clear();
         self.halves.abandon();
         Ok(())

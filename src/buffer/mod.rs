@@ -2,6 +2,8 @@
 
 mod calls;
 mod checks;
+mod counters;
+mod heap;
 mod membership;
 mod operations;
 mod setup;
@@ -13,7 +15,8 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 
-pub use self::storage::Region;
+pub use self::counters::Counters;
+pub use self::heap::Region;
 use self::submit::Halves;
 pub use self::submit::Pending;
 use crate::config::{Backend, Config, Mode};
@@ -62,6 +65,8 @@ pub struct Buffer {
     heap: SymmetricHeap,
     ranks_on_device: usize,
     halves: Halves,
+    /// In any plan that has been routed.
+    most_local_experts: usize,
 }
 
 impl Buffer {
@@ -112,12 +117,13 @@ impl Buffer {
         }
     }
 
-    /// Changes the SM budget of later calls, as far as the GPU has room beside the other ranks on
-    /// it: see [`sms`](Self::sms) for the result. Local, and without effect on the host.
-    pub fn set_sms(&mut self, sms: usize) {
+    /// Changes the SM budget of later calls, to at least 1 and as far as the GPU has room beside the
+    /// other ranks on it. Returns the new [`sms`](Self::sms). Local.
+    pub fn set_sms(&mut self, sms: usize) -> Option<usize> {
         if let Engine::Cuda(cuda) = &mut self.engine {
             cuda.set_sms(sms);
         }
+        self.sms()
     }
 
     /// How many ranks, this one included, use this rank's GPU, or its host if that is the backend.
@@ -133,12 +139,13 @@ impl Buffer {
     /// Enqueues later calls on `stream`, after all earlier calls. Until then the buffer uses a
     /// stream of its own. To capture calls in a graph, set the stream before the capture begins.
     pub fn set_stream(&mut self, stream: &Arc<CudaStream>) -> Result<()> {
+        let context = stream.context();
         if let Location::Cuda(device) = self.location()
-            && stream.context().ordinal() != device.ordinal()
+            && !(context.is_primary() && context.ordinal() == device.ordinal())
         {
             return Err(Error::invalid(
-                format!("the stream is on GPU {}", stream.context().ordinal()),
-                format!("use one on the buffer's GPU, {}", device.ordinal()),
+                format!("the stream is of another context, on GPU {}", context.ordinal()),
+                format!("use one of the primary context of the buffer's GPU, {}", device.ordinal()),
             ));
         }
         self.engine.set_stream(stream.as_ref().into(), Some(stream.clone()))
@@ -165,18 +172,6 @@ impl Buffer {
         self.check_not_spent()?;
         let notice = self.mailbox.take_notice();
         notice.map_or(Ok(()), |notice| Err(report::explain(&notice, &self.config)))
-    }
-
-    /// Bytes of rows and scales that this rank has read from or written to other ranks of its domain so far,
-    /// counted where they are moved. Waits like [`synchronize`](Self::synchronize).
-    pub fn remote_bytes(&mut self) -> Result<u64> {
-        let bytes = self.control()?.remote_bytes;
-        self.poll().map(|()| bytes)
-    }
-
-    /// Bytes of rows and scales that this rank has sent to other memory domains so far.
-    pub fn network_bytes(&self) -> u64 {
-        self.network.as_ref().map_or(0, Network::sent_bytes)
     }
 
     fn check_not_spent(&self) -> Result<()> {

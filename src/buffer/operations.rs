@@ -7,6 +7,7 @@ use crate::abi;
 use crate::arguments::{Input, Output, Routing, Sum};
 use crate::error::Result;
 use crate::plan::{Counts, Plan};
+use crate::profiler::Range;
 use crate::view::{View, ViewMut};
 
 impl Buffer {
@@ -19,6 +20,7 @@ impl Buffer {
         input: impl Into<Input<'a>>,
         output: impl Into<Output<'a>>,
     ) -> Result<()> {
+        let _range = Range::new(c"ferro_ep::dispatch");
         self.submit_dispatch(plan, routing, input.into(), output.into(), WHOLE)?;
         self.settle()
     }
@@ -31,6 +33,7 @@ impl Buffer {
         input: impl Into<Input<'a>>,
         output: impl Into<Output<'a>>,
     ) -> Result<Pending<'a>> {
+        let _range = Range::new(c"ferro_ep::start_dispatch");
         let rest =
             self.submit_dispatch(plan, routing, input.into(), output.into(), abi::HALF_SEND)?;
         self.pending(rest)
@@ -39,6 +42,7 @@ impl Buffer {
     /// Routes `plan` and moves no rows. With [`counts`](Self::counts) and
     /// [`dispatch_planned`](Self::dispatch_planned), this lets the caller allocate exactly.
     pub fn route(&mut self, plan: &mut Plan, routing: Routing<'_>) -> Result<()> {
+        let _range = Range::new(c"ferro_ep::route");
         self.submit_route(plan, &self.route_call(plan, routing)?)?;
         self.settle()
     }
@@ -60,6 +64,7 @@ impl Buffer {
         input: impl Into<Input<'a>>,
         output: impl Into<Output<'a>>,
     ) -> Result<()> {
+        let _range = Range::new(c"ferro_ep::dispatch_planned");
         let call = self.dispatch_call(plan, routed_tokens(plan)?, input.into(), output.into())?;
         self.submit_planned(plan, &call)?;
         self.settle()
@@ -73,6 +78,7 @@ impl Buffer {
         sum: impl Into<Sum<'a>>,
         output: ViewMut<'_>,
     ) -> Result<()> {
+        let _range = Range::new(c"ferro_ep::combine");
         let call = self.combine_call(plan, sum.into(), output)?;
         self.submit_combine(plan, call, WHOLE)?;
         self.settle()
@@ -85,6 +91,7 @@ impl Buffer {
         sum: impl Into<Sum<'a>>,
         output: ViewMut<'a>,
     ) -> Result<Pending<'a>> {
+        let _range = Range::new(c"ferro_ep::start_combine");
         let call = self.combine_call(plan, sum.into(), output)?;
         let rest = self.submit_combine(plan, call, abi::HALF_SEND)?;
         self.pending(rest)
@@ -104,6 +111,7 @@ impl Buffer {
         grad_rows: ViewMut<'_>,
         grad_weights: ViewMut<'_>,
     ) -> Result<()> {
+        let _range = Range::new(c"ferro_ep::combine_backward");
         let call = self.backward_call(plan, grad_output, rows, grad_rows, grad_weights)?;
         self.submit_planned(plan, &call)?;
         self.settle()
@@ -118,6 +126,7 @@ impl Buffer {
         values: View<'_>,
         output: ViewMut<'_>,
     ) -> Result<()> {
+        let _range = Range::new(c"ferro_ep::combine_weights");
         self.submit_planned(plan, &self.weights_call(plan, values, output)?)?;
         self.settle()
     }

@@ -101,10 +101,15 @@ impl Buffer {
                 heap,
                 ranks_on_device: budgets.len(),
                 halves: Halves::default(),
+                most_local_experts: 0,
             };
             // SAFETY: the flags lead the window, which no peer touches before the verdict below.
-            unsafe { buffer.engine.zero(buffer.window.address(), layout.flag_bytes) }?;
-            buffer.publish(offset_of!(abi::WindowHeader, directory.windows), &windows)?;
+            unsafe {
+                buffer.engine.zero(buffer.window.address(), layout.flag_bytes)?;
+                buffer.write_header(offset_of!(abi::WindowHeader, directory.windows), &windows)?;
+                let calls = offset_of!(abi::WindowHeader, control.completed_calls);
+                buffer.write_header(calls, &[abi::CALLS_AT_START])?;
+            }
             buffer.publish_region(0, bases)?;
             Ok(buffer)
         })();

@@ -1,26 +1,14 @@
-//! A buffer's tensors, plans, heap and registered memory.
-
-use std::mem::offset_of;
+//! A buffer's tensors and plans.
 
 use super::Buffer;
 use super::checks::{ROW_ALIGNMENT, disjoint, has_dtype, has_shape, is_contiguous};
 use crate::abi;
 use crate::config::{Backend, Mode, within};
 use crate::error::{Error, Result};
-use crate::group::{Bootstrap, agree, compare};
 use crate::layout::PlanLayout;
-use crate::memory::Registration;
 use crate::plan::{Plan, PlanSpec};
 use crate::tensor::{Memory, Tensor, stored};
 use crate::view::{DType, Element, Owner, View, ViewMut};
-
-/// Memory that [`Buffer::register`] has made visible to all ranks.
-#[derive(Debug)]
-#[must_use = "without it the memory stays registered until the buffer closes"]
-pub struct Region {
-    buffer: u64,
-    index: usize,
-}
 
 impl Buffer {
     /// Allocates a `[rows, columns]` tensor of unspecified contents. Local.
@@ -53,6 +41,7 @@ impl Buffer {
     }
 
     /// The memory that [`plan_at`](Self::plan_at) needs.
+    #[doc(hidden)]
     pub fn plan_bytes(&self, spec: PlanSpec) -> Result<usize> {
         self.plan_layout(&spec).map(|layout| layout.bytes())
     }
@@ -67,6 +56,7 @@ impl Buffer {
     /// [`plan_bytes`](Self::plan_bytes) at `address` must be the backend's memory, and be left to
     /// the plan until its calls have finished on their stream. With `routed_tokens`, they must be
     /// those of a plan of the same `spec` that this buffer routed.
+    #[doc(hidden)]
     pub unsafe fn plan_at(
         &self,
         spec: PlanSpec,
@@ -133,89 +123,6 @@ impl Buffer {
         let to = View::new(address, T::DTYPE, from.shape(), Backend::Host, Owner::Caller);
         self.copy(from, ViewMut(to)).map(|()| elements)
     }
-
-    /// Adds room for shared tensors. Existing ones stay where they are.
-    pub fn grow_heap(&mut self, group: &dyn Bootstrap, extra_bytes: usize) -> Result<()> {
-        self.quiesce(group)?;
-        self.heap.grow(group, extra_bytes)
-    }
-
-    /// Gives back the added room that no rank uses.
-    pub fn shrink_heap(&mut self, group: &dyn Bootstrap) -> Result<()> {
-        self.quiesce(group)?;
-        self.heap.shrink(group)
-    }
-
-    /// Lets peers read and write rows in place in memory that the caller owns. Each rank gives
-    /// its own range, which may be empty.
-    ///
-    /// # Safety
-    /// The range must stay allocated until [`unregister`](Self::unregister) or
-    /// [`close`](Self::close) has succeeded.
-    pub unsafe fn register(
-        &mut self,
-        group: &dyn Bootstrap,
-        address: u64,
-        bytes: usize,
-    ) -> Result<Region> {
-        self.quiesce(group)?;
-        let index = self.regions.iter().position(Option::is_none).ok_or_else(|| {
-            Error::invalid(
-                format!("{} ranges are registered already", self.regions.len()),
-                "unregister one, or register fewer and larger ranges",
-            )
-        })?;
-        // SAFETY: the caller keeps the range allocated.
-        let registration = unsafe { Registration::new(group, &self.heap, address, bytes) }?;
-        let bases = (0..self.ranks()).map(|rank| registration.base(rank).unwrap_or(0));
-        agree(group, "register memory", self.publish_region(index + 1, bases.collect()))?;
-        self.regions[index] = Some(registration);
-        Ok(Region { buffer: self.id, index })
-    }
-
-    /// Makes registered memory ordinary again. Graphs that use it must not be replayed.
-    pub fn unregister(&mut self, group: &dyn Bootstrap, region: Region) -> Result<()> {
-        let name =
-            if region.buffer == self.id { region.index.to_string() } else { "foreign".into() };
-        self.quiesce(group)?;
-        compare(group, vec![("region", name)])?;
-        let registration = self.regions.get_mut(region.index).filter(|_| region.buffer == self.id);
-        registration.and_then(Option::take).map_or_else(
-            || Err(Error::invalid("the region belongs to another buffer", "unregister it there")),
-            |registration| registration.close(group),
-        )
-    }
-
-    /// Tells the backend where this process sees each rank's part of a region; 0 is the heap.
-    pub(super) fn publish_region(&mut self, region: usize, bases: Vec<u64>) -> Result<()> {
-        let row = size_of::<[u64; abi::MAX_RANKS as usize]>();
-        let bases: Vec<_> = self.domains.own().iter().map(|&rank| bases[rank]).collect();
-        self.publish(offset_of!(abi::WindowHeader, directory.regions) + region * row, &bases)
-    }
-
-    pub(super) fn publish(&mut self, offset: usize, addresses: &[u64]) -> Result<()> {
-        let to = self.window.address() + offset as u64;
-        // SAFETY: a row of the directory holds an address for every rank.
-        unsafe { self.engine.copy_now(to, addresses.as_ptr() as u64, size_of_val(addresses)) }
-    }
-
-    /// How peers find `view`, or 0 if they cannot.
-    pub(super) fn place(&self, view: &View<'_>) -> u64 {
-        let (address, bytes) = (view.address, view.extent());
-        let in_heap = self.heap.offset_of(address, bytes).map(|offset| (0, offset));
-        let found = in_heap.or_else(|| {
-            let mut regions = self.regions.iter().zip(1_u64..);
-            regions.find_map(|(held, region)| {
-                Some((region, held.as_ref()?.offset_of(address, bytes)?))
-            })
-        });
-        found.map_or(0, |(region, offset)| (region + 1) << abi::REGION_SHIFT | offset as u64)
-    }
-
-    /// Waits until no rank has a call in flight.
-    pub(super) fn quiesce(&mut self, group: &dyn Bootstrap) -> Result<()> {
-        agree(group, "finish earlier calls", self.engine.drain())
-    }
 }
 
 #[cfg(test)]
@@ -223,7 +130,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::group::ThreadGroup;
+    use crate::group::{Bootstrap, ThreadGroup};
     use crate::{Config, Routing};
 
     fn column<T: Element>(view: View<'_>, count: usize) -> Vec<T> {

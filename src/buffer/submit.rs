@@ -11,6 +11,7 @@ use crate::arguments::{Input, Output, Routing};
 use crate::config::Backend;
 use crate::error::{Error, Result};
 use crate::plan::Plan;
+use crate::profiler::Range;
 
 pub(super) const WHOLE: abi::Half = abi::HALF_SEND | abi::HALF_RECEIVE;
 const PENDING: usize = abi::LATENCY_PENDING as usize;
@@ -20,6 +21,8 @@ const PENDING: usize = abi::LATENCY_PENDING as usize;
 /// In [latency mode](crate::Mode::Latency) on a GPU, the send half waits for nobody and no SM is
 /// held between the halves. A call must be finished before the second call after it starts, and
 /// before any call of the throughput protocol. Elsewhere the send half does all the work.
+///
+/// A call whose `Pending` is dropped stays unfinished until the ranks [regroup](Buffer::regroup).
 #[derive(Debug)]
 #[must_use = "the call must be finished"]
 pub struct Pending<'a> {
@@ -49,10 +52,11 @@ impl Halves {
 impl Buffer {
     /// The receive half of a call.
     pub fn finish(&mut self, pending: Pending<'_>) -> Result<()> {
+        let _range = Range::new(c"ferro_ep::finish");
         if pending.buffer != self.id {
             return Err(Error::invalid(
                 "the call was started on another buffer",
-                "finish each call on the buffer that started it",
+                "regroup that buffer to abandon it, and finish each call where it started",
             ));
         }
         if pending.generation != self.halves.generation {
@@ -100,7 +104,7 @@ impl Buffer {
         }
         let abi::Call { ids, ids_kind, weights, .. } = route;
         let rest = self.submit_halves(abi::Call { ids, ids_kind, weights, ..dispatch }, halves)?;
-        (plan.tokens, plan.partial) = (Some(tokens), self.backend() == Backend::Cuda);
+        self.note_routed(plan, tokens, self.backend() == Backend::Cuda);
         Ok(rest)
     }
 
@@ -120,8 +124,13 @@ impl Buffer {
 
     pub(super) fn submit_route(&mut self, plan: &mut Plan, call: &abi::Call) -> Result<()> {
         self.submit(call)?;
-        (plan.tokens, plan.partial) = (Some(call.greeting.tokens as usize), false);
+        self.note_routed(plan, call.greeting.tokens as usize, false);
         Ok(())
+    }
+
+    fn note_routed(&mut self, plan: &mut Plan, tokens: usize, partial: bool) {
+        (plan.tokens, plan.partial) = (Some(tokens), partial);
+        self.most_local_experts = self.most_local_experts.max(plan.raw.local_experts as usize);
     }
 
     /// A partial plan is completed for every call, since a graph may have routed it since the last.
@@ -143,7 +152,7 @@ impl Buffer {
         if self.halves.unfinished.contains(&true) {
             return Err(Error::invalid(
                 "this call needs the throughput protocol, but an earlier one is unfinished",
-                "finish that first",
+                "finish that first, or regroup to abandon it",
             ));
         }
         // SAFETY: the call was built from checked views, whose contracts cover its run.
@@ -160,7 +169,7 @@ impl Buffer {
         if self.halves.unfinished[index] {
             return Err(Error::invalid(
                 "the call before the last is unfinished",
-                "finish it first: only two calls can be under way",
+                "finish it first, since only two calls can be under way, or regroup to abandon it",
             ));
         }
         let call = abi::Call { halves, pending: index as u32, ..call };

@@ -56,16 +56,17 @@ impl Budget {
         let lag = (grid.blocks * grid.threads / WARP * 85 / 100).div_ceil(stage_jobs);
         call.job_tokens = job_tokens as u32;
         call.lag = (lag as u32).min(call.ring.chunks * 2 / 3);
-        grid
+        // With more than half of an SM's memory, no two blocks share one and its copy engine.
+        Grid { shared_bytes: grid.shared_bytes.max(self.shared_bytes * 11 / 20), ..grid }
     }
 
-    /// A warp's memory is its conveyor, and later three tables of the local experts. The block has
-    /// two more of those.
-    pub(super) fn round(self, call: &abi::Call) -> Grid {
-        let table_bytes = call.plan.local_experts as usize * size_of::<u32>();
-        let warp_bytes = (abi::CONVEYOR_BYTES as usize).max(3 * table_bytes);
-        let grid = self.fitting(usize::MAX, warp_bytes, 2 * table_bytes);
-        Grid { blocks: grid.blocks.min(abi::LATENCY_PARTS as usize), ..grid }
+    /// Also leaves the rows to the blocks that have no ranks' ids to list, if those are enough.
+    pub(super) fn round(self, call: &mut abi::Call) -> Grid {
+        let grid = self.fitting(usize::MAX, abi::CONVEYOR_BYTES as usize, 0);
+        let blocks = grid.blocks.min(abi::LATENCY_PARTS as usize);
+        let listing = (call.ranks as usize).div_ceil(grid.threads / WARP);
+        call.staging_blocks = (blocks - listing.min(blocks / 3)) as u32;
+        Grid { blocks, ..grid }
     }
 
     fn fitting(self, most_warps: usize, warp_bytes: usize, common_bytes: usize) -> Grid {

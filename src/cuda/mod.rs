@@ -15,7 +15,7 @@ use crate::memory::Device;
 
 const DEFAULT_SMS: usize = 16;
 /// Room for the kernels' own `__shared__` variables beside their dynamic memory.
-const STATIC_SHARED_BYTES: usize = 1280;
+const STATIC_SHARED_BYTES: usize = 1536;
 
 pub(crate) struct Cuda {
     // First, so that it drains before the kernels are unloaded.
@@ -65,7 +65,7 @@ impl Cuda {
         let (kernels, budget, mut call) = (&self.kernels, self.budget, *call);
         let collect = (&kernels.collect_weights, budget.slots(&call));
         let launches: &[(&Kernel, Grid)] = match call.greeting.term(abi::TERM_OPERATION) {
-            _ if call.halves != 0 => &[(kernels.latency.kernel(&call), budget.round(&call))],
+            _ if call.halves != 0 => &[(kernels.latency.kernel(&call), budget.round(&mut call))],
             abi::OP_ROUTE => &[(&kernels.route, budget.routing(&call))],
             abi::OP_COMBINE_BACKWARD => {
                 &[(&kernels.combine_backward, budget.pipeline(&mut call)), collect]

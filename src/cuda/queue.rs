@@ -1,11 +1,11 @@
 //! The buffer's stream, and memory that is allocated and freed in its order.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use cudarc::driver::CudaStream;
 
 use crate::driver::{Event, OwnedStream, RawStream};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, lock};
 use crate::memory::Device;
 use crate::tensor::{Storage, stored};
 
@@ -119,7 +119,7 @@ impl Drop for Queue {
 
 impl Shared {
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     /// An event cannot lead into or out of a capture.

@@ -38,6 +38,7 @@ pub(super) fn route(job: Job<'_>) {
         place(job, bases, job.write(job.window + job.layout.outbox, 0..routed.count()));
     }
     clear_row_tables(job);
+    link.count_rows();
     if link.close() && bases.is_some() {
         collect(job, |rank, range| job.read(link.peers[rank].window + job.layout.outbox, range));
     }
@@ -150,7 +151,7 @@ pub(crate) fn lay_out(judge: &mut Judge<'_>, all: &[u32]) -> Option<Vec<u32>> {
     }
 
     let (rows, overflow) = (judge.greetings[me].needed_rows, judge.overflow());
-    let (id, (generation, mask)) = ((judge.epoch as u32).max(1), judge.roster);
+    let (id, (generation, mask)) = (judge.epoch as u32 | 1 << abi::PLAN_ID_BITS, judge.roster);
     job.set(
         plan.header,
         0,

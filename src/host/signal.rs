@@ -24,7 +24,9 @@ const ATTENDANCE: usize = offset_of!(WindowHeader, signals.attendance);
 const GENERATION: usize = offset_of!(WindowHeader, control.generation);
 const MASKED: usize = offset_of!(WindowHeader, control.masked);
 const COMPLETED_CALLS: usize = offset_of!(WindowHeader, control.completed_calls);
-const REMOTE_BYTES: usize = offset_of!(WindowHeader, control.remote_bytes);
+const REMOTE_BYTES: usize = offset_of!(WindowHeader, counters.remote_bytes);
+const WAITED_NS: usize = offset_of!(WindowHeader, counters.waited_ns);
+const EXPERT_ROWS: usize = offset_of!(WindowHeader, counters.expert_rows);
 const WINDOWS: usize = offset_of!(WindowHeader, directory.windows);
 const REGIONS: usize = offset_of!(WindowHeader, directory.regions);
 
@@ -66,7 +68,7 @@ impl<'a> Link<'a> {
         let gives_up = || self.suspect().is_some() || self.is_spent();
         for rank in self.present() {
             let attendance = self.word(rank, ATTENDANCE, 0);
-            wait_until(deadline, || attendance.load(Relaxed) >= self.epoch || gives_up());
+            self.wait_for(rank, deadline, || attendance.load(Relaxed) >= self.epoch || gives_up());
             if gives_up() {
                 return;
             }
@@ -142,7 +144,7 @@ impl<'a> Link<'a> {
         let chunks = tokens.div_ceil(self.job.chunk_tokens) as usize;
         let per_round = if staged { self.job.ring.chunks as usize } else { chunks.max(1) };
         for (round, first) in (0..chunks).step_by(per_round).enumerate() {
-            let flag = self.epoch << abi::CHUNK_BITS | round as u64;
+            let flag = self.epoch << abi::CHUNK_BITS | (round as u64 + 1);
             let meet = |flags: u64| !staged || self.meet(flags as usize, flag);
             if round > 0 && !meet(self.job.layout.from_experts) {
                 return;
@@ -184,6 +186,15 @@ impl<'a> Link<'a> {
         self.count_remote(remote.sum());
     }
 
+    /// Counts the rows of a plan that has just been routed.
+    pub(super) fn count_rows(&self) {
+        let plan = self.job.plan;
+        let counts = self.job.read::<u32>(plan.expert_counts, 0..plan.local_experts as usize);
+        for (expert, &rows) in counts.iter().enumerate() {
+            self.word(self.job.me(), EXPERT_ROWS, expert).fetch_add(rows.into(), Relaxed);
+        }
+    }
+
     fn count_remote(&self, bytes: usize) {
         self.word(self.job.me(), REMOTE_BYTES, 0).fetch_add(bytes as u64, Relaxed);
     }
@@ -203,13 +214,13 @@ impl<'a> Link<'a> {
         let suspect = self.suspect().unwrap_or(me);
         for rank in self.present() {
             self.word(rank, SUSPECT, 0).store(suspect as u64 + 1, Relaxed);
-            self.word(rank, FINISHED, me).store(self.epoch, Release);
+            // The answer also serves a rank that is a call ahead.
+            self.word(rank, FINISHED, me).store(self.epoch + 1, Release);
         }
         let patience = self.job.timeout_ns.min(abi::ROLL_CALL_NS.into());
         let deadline = Instant::now() + Duration::from_nanos(patience);
-        let answers = |&rank: &usize| {
-            wait_until(deadline, || self.word(me, FINISHED, rank).load(Acquire) >= self.epoch)
-        };
+        let answers =
+            |&rank: &usize| wait_until(deadline, || self.has_reached(FINISHED, rank, self.epoch));
         let silent: Vec<_> = self.present().filter(|rank| !answers(rank)).collect();
         self.judge.report_timeout(&if silent.is_empty() { vec![suspect] } else { silent });
         false
@@ -223,12 +234,28 @@ impl<'a> Link<'a> {
         }
         let deadline = Instant::now() + Duration::from_nanos(self.job.timeout_ns);
         self.present().all(|rank| {
-            let arrived = || self.word(me, flags, rank).load(Acquire) >= value;
-            if !wait_until(deadline, || arrived() || self.suspect().is_some()) {
+            let done = || self.has_reached(flags, rank, value) || self.suspect().is_some();
+            if !self.wait_for(rank, deadline, done) {
                 self.word(me, SUSPECT, 0).store(rank as u64 + 1, Relaxed);
             }
             self.suspect().is_none()
         })
+    }
+
+    /// Flags may wrap around.
+    fn has_reached(&self, flags: usize, rank: usize, value: u64) -> bool {
+        let flag = self.word(self.job.me(), flags, rank).load(Acquire);
+        flag.wrapping_sub(value) < abi::FLAG_LEAD.into()
+    }
+
+    fn wait_for(&self, rank: usize, deadline: Instant, done: impl Fn() -> bool) -> bool {
+        if done() {
+            return true;
+        }
+        let (start, arrived) = (Instant::now(), wait_until(deadline, done));
+        let waited = start.elapsed().as_nanos() as u64;
+        self.word(self.job.me(), WAITED_NS, rank).fetch_add(waited, Relaxed);
+        arrived
     }
 
     fn suspect(&self) -> Option<usize> {

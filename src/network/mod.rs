@@ -11,12 +11,13 @@ mod route;
 mod rows;
 mod wire;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub(crate) use self::domains::Domains;
 use self::memory::{Scratch, Solo, Staging, download};
 use self::wire::Wire;
 use crate::abi;
+use crate::buffer::Counters;
 use crate::config::Config;
 use crate::engine::Engine;
 use crate::error::{Error, Result};
@@ -26,7 +27,7 @@ use crate::memory::Location;
 use crate::report::Mailbox;
 
 /// Long enough for ranks that first had a roll call within their domain.
-const ROLL_CALL: Duration = Duration::from_millis(700);
+const ROLL_CALL: Duration = Duration::from_millis(500);
 
 /// Why a call ends early.
 enum Stop {
@@ -43,6 +44,14 @@ impl From<Error> for Stop {
 
 type Outcome<T = ()> = std::result::Result<T, Stop>;
 
+/// What the ranks exchange at the start of a call.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Opening {
+    greeting: abi::Greeting,
+    last_wait_ns: u128,
+}
+
 pub(crate) struct Network {
     domains: Domains,
     wire: Wire,
@@ -53,7 +62,9 @@ pub(crate) struct Network {
     /// For the calls within the domain, whose ranks have other numbers.
     mailbox: Mailbox,
     calls: u64,
-    sent_bytes: u64,
+    counters: Counters,
+    /// How long the last exchange of greetings took.
+    last_wait: Duration,
 }
 
 impl Network {
@@ -73,18 +84,22 @@ impl Network {
                 engine,
             )?,
             wire: Wire::new(transport, domains.rank, domains.ranks(), config.timeout),
+            counters: Counters {
+                waited_by_peer: vec![Duration::ZERO; domains.ranks()],
+                rows_by_expert: vec![0; abi::MAX_EXPERTS as usize],
+                ..Counters::default()
+            },
             domains,
             solo: Solo::new(engine)?,
             scratch: Scratch::default(),
             mailbox: Mailbox::new(location)?,
-            calls: 0,
-            sent_bytes: 0,
+            calls: abi::CALLS_AT_START,
+            last_wait: Duration::ZERO,
         })
     }
 
-    /// Bytes of rows and scales that this rank has sent to other domains.
-    pub(crate) fn sent_bytes(&self) -> u64 {
-        self.sent_bytes
+    pub(crate) fn counters(&self) -> &Counters {
+        &self.counters
     }
 
     pub(crate) fn close(&mut self) {
@@ -190,7 +205,16 @@ impl Network {
 
     /// Exchanges greetings, and says whether the call proceeds.
     fn hear(&mut self, judge: &mut Judge<'_>, greeting: abi::Greeting) -> Outcome<bool> {
-        judge.greetings = self.wire.all_gather(&[greeting])?;
+        let start = Instant::now();
+        let own = Opening { greeting, last_wait_ns: self.last_wait.as_nanos() };
+        let all = self.wire.all_gather(&[own])?;
+        // The ranks leave an exchange together, so one that waited less came that much later.
+        for (waited, theirs) in self.counters.waited_by_peer.iter_mut().zip(&all) {
+            let later = own.last_wait_ns.saturating_sub(theirs.last_wait_ns);
+            *waited += Duration::from_nanos(later as u64);
+        }
+        self.last_wait = start.elapsed();
+        judge.greetings = all.iter().map(|theirs| theirs.greeting).collect();
         Ok(matches!(judge.verdict(), Verdict::Proceed))
     }
 

@@ -70,6 +70,11 @@ impl Network {
         plan::clear_row_tables(job);
         let Some(bases) = bases else { return Ok(()) };
 
+        let rows = job.read::<u32>(job.plan.expert_counts, 0..job.plan.local_experts as usize);
+        for (total, &rows) in self.counters.rows_by_expert.iter_mut().zip(rows) {
+            *total += u64::from(rows);
+        }
+
         let by_rank = &counts[job.plan.experts as usize..][..ranks];
         let mut outbox = vec![abi::Entry::default(); by_rank.iter().sum::<u32>() as usize];
         plan::place(job, &bases, &mut outbox);

@@ -233,7 +233,8 @@ impl Network {
         let (sends, receives) = (messages(sent), messages(received));
         self.staging.mirror(engine, &sends, true)?;
         self.drain(engine)?;
-        self.sent_bytes += sends.iter().map(|message| message.bytes as u64).sum::<u64>();
+        self.counters.network_bytes +=
+            sends.iter().map(|message| message.bytes as u64).sum::<u64>();
         // SAFETY: this half is left alone until `land`, and abandoned if the call stops before.
         let transfer = unsafe { self.wire.start(&sends, &receives) }?;
         Ok(Flight { transfer, receives })

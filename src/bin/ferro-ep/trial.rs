@@ -59,15 +59,18 @@ impl<'a> Trial<'a> {
             buffer.synchronize()?;
             team.barrier()?;
         }
-        let before = [buffer.remote_bytes()?, buffer.network_bytes()];
+        let before = buffer.counters()?;
         team.barrier()?;
         self.enqueue(buffer)?;
         buffer.synchronize()?;
         team.barrier()?;
 
         self.verify(buffer)?;
-        let moved =
-            team.gather([buffer.remote_bytes()? - before[0], buffer.network_bytes() - before[1]])?;
+        let after = buffer.counters()?;
+        let moved = team.gather([
+            after.remote_bytes - before.remote_bytes,
+            after.network_bytes - before.network_bytes,
+        ])?;
         let [remote_bytes, network_bytes] =
             [0, 1].map(|kind| moved.iter().map(|own| own[kind]).sum());
         Ok(Moved { remote_bytes, network_bytes })

@@ -157,7 +157,7 @@ fn a_call_that_waits_is_refused_and_the_capture_goes_on() {
                 prepared.enqueue(buffer, Call::Route)?;
                 assert_says(buffer.counts(&prepared.plan), &["captur"]);
                 assert_says(buffer.synchronize(), &["captur"]);
-                assert_says(buffer.remote_bytes(), &["captur"]);
+                assert_says(buffer.counters(), &["captur"]);
                 prepared.enqueue_all(buffer)
             });
             replay(station, &graph).unwrap();

@@ -168,8 +168,8 @@ impl Prepared {
         let domains = station.buffer.domains().to_vec();
         let domains = domains.contains(&1).then_some(&domains[..]);
         let crossed = |buffer: &mut Buffer| match domains {
-            Some(_) => buffer.network_bytes(),
-            None => buffer.remote_bytes().unwrap(),
+            Some(_) => buffer.counters().unwrap().network_bytes,
+            None => buffer.counters().unwrap().remote_bytes,
         };
         let before = crossed(&mut station.buffer);
         let outcome = station.together(|buffer| self.enqueue(buffer, call));
@@ -229,9 +229,7 @@ impl Prepared {
         if self.step.in_rank_order {
             sum = sum.in_rank_order();
         }
-        if let Some(first) = self.biases.first() {
-            sum = sum.biases(first.view(), self.biases.get(1).map(Guarded::view));
-        }
+        sum = self.biases.iter().fold(sum, |sum, bias| sum.bias(bias.view()));
 
         let plan = &mut self.plan;
         let whole = match call {

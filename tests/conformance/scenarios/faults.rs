@@ -72,7 +72,8 @@ pub fn bad_arguments(rank: Rank) {
             for (sum, words) in [
                 (Sum::new(bytes.view()), ["u8", "bf16 or f16 or f32"]),
                 (Sum::new(rows).weighted(), ["compact", "expert-major"]),
-                (Sum::new(rows).biases(halves.view(), None), ["bias", "f16"]),
+                (Sum::new(rows).bias(halves.view()), ["bias", "f16"]),
+                (Sum::new(rows).bias(tokens).bias(tokens).bias(tokens), ["biases", "two"]),
             ] {
                 assert_says(buffer.combine(plan, sum, combined.view_mut()), &words);
             }

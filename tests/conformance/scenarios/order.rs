@@ -57,8 +57,7 @@ pub fn sm_budgets_that_differ(rank: Rank) {
         rank.with(rank.config(400, 144, 8).sms(sms), |station| {
             assert!(station.buffer.sms().is_none_or(|used| used == sms));
             step.run_every_way(station);
-            station.buffer.set_sms(5);
-            assert!(station.buffer.sms().is_none_or(|used| used == 5));
+            assert!(station.buffer.set_sms(5).is_none_or(|used| used == 5));
             let row_homes = vec![Shared, Ordinary];
             Step { layout: EXPERT_MAJOR, payload, row_homes, ..step.clone() }.run(station);
         });

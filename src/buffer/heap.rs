@@ -1,0 +1,122 @@
+//! The memory that peers can reach: the heap, registered ranges, and the window's header.
+
+use std::mem::offset_of;
+
+use super::Buffer;
+use crate::abi;
+use crate::error::{Error, Result};
+use crate::group::{Bootstrap, agree, compare};
+use crate::memory::Registration;
+use crate::view::View;
+
+/// Memory that [`Buffer::register`] has made visible to all ranks.
+#[derive(Debug)]
+#[must_use = "without it the memory stays registered until the buffer closes"]
+pub struct Region {
+    buffer: u64,
+    index: usize,
+}
+
+impl Buffer {
+    /// Adds room for shared tensors. Existing ones stay where they are.
+    pub fn grow_heap(&mut self, group: &dyn Bootstrap, extra_bytes: usize) -> Result<()> {
+        self.quiesce(group)?;
+        self.heap.grow(group, extra_bytes)
+    }
+
+    /// Gives back the added room that no rank uses.
+    pub fn shrink_heap(&mut self, group: &dyn Bootstrap) -> Result<()> {
+        self.quiesce(group)?;
+        self.heap.shrink(group)
+    }
+
+    /// Lets peers read and write rows in place in memory that the caller owns. Each rank gives
+    /// its own range, which may be empty.
+    ///
+    /// # Safety
+    /// The range must stay allocated until [`unregister`](Self::unregister) or
+    /// [`close`](Self::close) has succeeded.
+    pub unsafe fn register(
+        &mut self,
+        group: &dyn Bootstrap,
+        address: u64,
+        bytes: usize,
+    ) -> Result<Region> {
+        self.quiesce(group)?;
+        let index = self.regions.iter().position(Option::is_none).ok_or_else(|| {
+            Error::invalid(
+                format!("{} ranges are registered already", self.regions.len()),
+                "unregister one, or register fewer and larger ranges",
+            )
+        })?;
+        // SAFETY: the caller keeps the range allocated.
+        let registration = unsafe { Registration::new(group, &self.heap, address, bytes) }?;
+        let bases = (0..self.ranks()).map(|rank| registration.base(rank).unwrap_or(0));
+        agree(group, "register memory", self.publish_region(index + 1, bases.collect()))?;
+        self.regions[index] = Some(registration);
+        Ok(Region { buffer: self.id, index })
+    }
+
+    /// Makes registered memory ordinary again. Graphs that use it must not be replayed.
+    pub fn unregister(&mut self, group: &dyn Bootstrap, region: Region) -> Result<()> {
+        let name =
+            if region.buffer == self.id { region.index.to_string() } else { "foreign".into() };
+        self.quiesce(group)?;
+        compare(group, vec![("region", name)])?;
+        let registration = self.regions.get_mut(region.index).filter(|_| region.buffer == self.id);
+        registration.and_then(Option::take).map_or_else(
+            || Err(Error::invalid("the region belongs to another buffer", "unregister it there")),
+            |registration| registration.close(group),
+        )
+    }
+
+    /// Tells the backend where this process sees each rank's part of a region; 0 is the heap.
+    pub(super) fn publish_region(&mut self, region: usize, bases: Vec<u64>) -> Result<()> {
+        let row = size_of::<[u64; abi::MAX_RANKS as usize]>();
+        let bases: Vec<_> = self.domains.own().iter().map(|&rank| bases[rank]).collect();
+        let offset = offset_of!(abi::WindowHeader, directory.regions) + region * row;
+        // SAFETY: a row of the directory holds an address for every rank.
+        unsafe { self.write_header(offset, &bases) }
+    }
+
+    /// Waits for this rank's calls first.
+    ///
+    /// # Safety
+    /// The window's header must have such values at `offset`, which no peer is writing.
+    pub(super) unsafe fn write_header<T: Copy>(
+        &mut self,
+        offset: usize,
+        values: &[T],
+    ) -> Result<()> {
+        let to = self.window.address() + offset as u64;
+        // SAFETY: the caller's contract.
+        unsafe { self.engine.copy_now(to, values.as_ptr() as u64, size_of_val(values)) }
+    }
+
+    /// # Safety
+    /// As for [`write_header`](Self::write_header).
+    pub(super) unsafe fn read_header<T: Default>(&mut self, offset: usize) -> Result<T> {
+        let (mut value, from) = (T::default(), self.window.address() + offset as u64);
+        // SAFETY: the caller's contract, and the copy ends before this returns.
+        unsafe { self.engine.copy_now(&raw mut value as u64, from, size_of::<T>()) }?;
+        Ok(value)
+    }
+
+    /// How peers find `view`, or 0 if they cannot.
+    pub(super) fn place(&self, view: &View<'_>) -> u64 {
+        let (address, bytes) = (view.address, view.extent());
+        let in_heap = self.heap.offset_of(address, bytes).map(|offset| (0, offset));
+        let found = in_heap.or_else(|| {
+            let mut regions = self.regions.iter().zip(1_u64..);
+            regions.find_map(|(held, region)| {
+                Some((region, held.as_ref()?.offset_of(address, bytes)?))
+            })
+        });
+        found.map_or(0, |(region, offset)| (region + 1) << abi::REGION_SHIFT | offset as u64)
+    }
+
+    /// Waits until no rank has a call in flight.
+    pub(super) fn quiesce(&mut self, group: &dyn Bootstrap) -> Result<()> {
+        agree(group, "finish earlier calls", self.engine.drain())
+    }
+}
