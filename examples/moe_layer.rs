@@ -8,7 +8,7 @@
 use std::error::Error;
 use std::time::Duration;
 
-use ferro_ep::group::{Bootstrap, MpiGroup};
+use ferro_ep::group::{Bootstrap, MpiGroup, mpi};
 use ferro_ep::{Backend, Buffer, Config, PlanSpec, Routing, Sum, View, ViewMut};
 
 const TOKENS: usize = 16;

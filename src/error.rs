@@ -275,6 +275,12 @@ impl Error {
         Self::Bootstrap { cause: cause.to_string() }
     }
 
+    /// The error for your own [`Bootstrap`](crate::group::Bootstrap) to return if it knows which
+    /// ranks are missing. `waited` is the deadline that passed, or `None` if they have gone.
+    pub fn absent(missing: impl IntoIterator<Item = usize>, waited: Option<Duration>) -> Self {
+        Self::Absent { missing: missing.into_iter().collect(), waited }
+    }
+
     pub(crate) fn os<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Self {
         move |error| Self::Os { action, cause: Arc::new(error.into()) }
     }

@@ -46,7 +46,8 @@ struct PyTransport {
     close: Py<PyAny>,
 }
 
-impl Transport for PyTransport {
+// SAFETY: torch.distributed delivers bytes intact and in order.
+unsafe impl Transport for PyTransport {
     fn reaches_gpu_memory(&self) -> bool {
         self.reaches_gpu_memory
     }
@@ -65,9 +66,10 @@ impl Transport for PyTransport {
         Ok(Box::new(PyTransfer(wait)))
     }
 
-    fn close(&mut self) {
+    fn close(&mut self) -> ferro_ep::Result<()> {
         // A group that has already ended has released it.
         drop(with_python(|py| self.close.call0(py)));
+        Ok(())
     }
 }
 

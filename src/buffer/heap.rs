@@ -62,7 +62,7 @@ impl Buffer {
         let name =
             if region.buffer == self.id { region.index.to_string() } else { "foreign".into() };
         self.quiesce(group)?;
-        compare(group, vec![("region", name)])?;
+        compare(group, "comparing regions", vec![("region", name)])?;
         let registration = self.regions.get_mut(region.index).filter(|_| region.buffer == self.id);
         registration.and_then(Option::take).map_or_else(
             || Err(Error::invalid("the region belongs to another buffer", "unregister it there")),

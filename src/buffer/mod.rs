@@ -77,7 +77,7 @@ impl Buffer {
 
     /// How many ranks there are.
     pub fn ranks(&self) -> usize {
-        self.heap.size()
+        self.heap.ranks()
     }
 
     /// Each rank's memory domain, numbered from 0. Rows between two domains travel by the group's

@@ -3,53 +3,48 @@
 use std::mem::offset_of;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use serde::{Deserialize, Serialize};
+
 use super::Buffer;
 use super::submit::Halves;
 use crate::abi;
 use crate::config::{Backend, Config, Mode};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
-use crate::group::{Bootstrap, Identity, agree, compare, gather};
+use crate::group::{Bootstrap, Failure, Identity, agree, attempt, compare, vote};
 use crate::layout::Window;
-use crate::memory::{Device, HeapOptions, Location, SymmetricHeap};
+use crate::memory::{ALIGNMENT, HeapOptions, Location, SymmetricHeap};
 use crate::network::{Domains, Network};
 use crate::report::Mailbox;
-
-/// The heap rounds each allocation up to this.
-const HEAP_ALIGNMENT: usize = 512;
 
 impl Buffer {
     /// Creates the buffer and its symmetric heap, and loads every kernel.
     pub fn new(group: &dyn Bootstrap, config: &Config) -> Result<Self> {
-        compare(group, config.common_fields())?;
-        let window = Window::new(config, group.size())?;
-        let hosts = gather(group, "find the hosts", Identity::current().map(|own| own.host))?;
-        let (earlier, own) = (&hosts[..group.rank()], &hosts[group.rank()]);
-        let place = earlier.iter().filter(|theirs| *theirs == own).count();
-        let location = agree(group, "choose a device", choose_location(config, place))?;
-
+        compare(group, "comparing configurations", config.common_fields())?;
+        let window = lay_out(config, group.size())?;
+        let location = locate(group, config)?;
         let options = HeapOptions {
-            bytes: window.bytes.next_multiple_of(HEAP_ALIGNMENT).saturating_add(config.heap_bytes),
+            bytes: window.bytes.next_multiple_of(ALIGNMENT).saturating_add(config.heap_bytes),
             handle: config.handle,
             topology: config.topology,
             timeout: config.timeout,
             ..HeapOptions::default()
         };
-        compare(group, vec![("backend", backend_of(&location).to_string())])?;
         Self::over(group, config, window, SymmetricHeap::new(group, &location, &options)?)
     }
 
     /// Creates the buffer on an existing heap, which may lie in the caller's own memory. The heap
-    /// decides the backend, device, handle kind and size, whatever `config` says.
+    /// decides the backend, device, handle kind, topology and size, whatever `config` says.
+    /// A failure closes it.
     pub fn with_heap(group: &dyn Bootstrap, config: &Config, heap: SymmetricHeap) -> Result<Self> {
-        compare(group, config.common_fields())?;
-        let same_ranks = (heap.rank(), heap.size()) == (group.rank(), group.size());
-        let window = Window::new(config, group.size()).and_then(|window| {
-            same_ranks.then_some(window).ok_or_else(|| {
-                Error::invalid("the heap has other ranks", "use the group that created it")
-            })
-        });
-        Self::over(group, config, agree(group, "check the heap", window)?, heap)
+        heap.check_in(group, "making a buffer")?;
+        let window = match compare(group, "comparing configurations", config.common_fields()) {
+            Err(mismatch @ Error::ConfigMismatch { .. }) => Err(mismatch),
+            compared => compared.map(|()| lay_out(config, group.size()))?,
+        };
+        let window = attempt(group, "laying out the buffer", window)?;
+        let (heap, window) = or_close(group, heap, window)?;
+        Self::over(group, config, window, heap)
     }
 
     fn over(
@@ -64,56 +59,66 @@ impl Buffer {
             Location::Cuda(device) => Ok(device.uuid().to_string()),
             Location::Host => Identity::current().map(|own| own.host.0),
         };
-        let window = agree(group, "reserve the staging memory", heap.alloc(layout.bytes))?;
-        let lowest =
-            (0..heap.size()).find(|&rank| heap.base(rank).is_some()).unwrap_or(heap.rank());
-        let own = device.map(|device| (window.offset(), device, config.sms, lowest));
-        let peers = gather(group, "exchange windows", own)?;
-        let domains =
-            Domains::new(heap.rank(), &peers.iter().map(|peer| peer.3).collect::<Vec<_>>());
-        let mut transport = None;
+        let window = attempt(group, "reserving the staging memory", heap.alloc(layout.bytes))?;
+        let (heap, window) = or_close(group, heap, window)?;
+        let own = device.map(|device| Tenant { offset: window.offset(), device, sms: config.sms });
+        let (heap, peers) = or_close(group, heap, vote(group, "exchanging windows", own)?)?;
+        let neighbours = peers.iter().filter(|peer| peer.device == peers[group.rank()].device);
+        let budgets: Vec<_> = neighbours.map(|peer| peer.sms).collect();
+        let domains = Domains::new(heap.rank(), heap.lowest_ranks());
         if domains.count() > 1 {
-            transport = Some(agree(group, "connect the memory domains", group.transport())?);
             layout.mode = Mode::Throughput;
         }
-        let neighbours = peers.iter().filter(|(_, theirs, ..)| *theirs == peers[group.rank()].1);
-        let budgets: Vec<_> = neighbours.map(|&(_, _, sms, _)| sms).collect();
 
-        let prepared = (|| {
-            let bases: Vec<_> = (0..heap.size()).map(|rank| heap.base(rank).unwrap_or(0)).collect();
-            let windows: Vec<_> =
-                domains.own().iter().map(|&rank| bases[rank] + peers[rank].0 as u64).collect();
-            let mut engine = Engine::new(heap.location(), config, &budgets)?;
-            let network = transport.map(|transport| {
-                Network::new(transport, domains.clone(), config, heap.location(), &mut engine)
-            });
-            let mut buffer = Self {
-                network: network.transpose()?,
-                engine,
-                domains,
-                id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
-                config: config.clone(),
-                layout,
-                mailbox: Mailbox::new(heap.location())?,
-                regions: (1..abi::MAX_REGIONS).map(|_| None).collect(),
-                window,
-                windows: windows.clone(),
-                heap,
-                ranks_on_device: budgets.len(),
-                halves: Halves::default(),
-                most_local_experts: 0,
-            };
-            // SAFETY: the flags lead the window, which no peer touches before the verdict below.
-            unsafe {
-                buffer.engine.zero(buffer.window.address(), layout.flag_bytes)?;
-                buffer.write_header(offset_of!(abi::WindowHeader, directory.windows), &windows)?;
-                let calls = offset_of!(abi::WindowHeader, control.completed_calls);
-                buffer.write_header(calls, &[abi::CALLS_AT_START])?;
-            }
-            buffer.publish_region(0, bases)?;
-            Ok(buffer)
-        })();
-        agree(group, "prepare the buffer", prepared)
+        let parts = check_masking(config, &layout).and_then(|()| {
+            let windows =
+                domains.own().iter().map(|&rank| peers[rank].window(rank, &heap, &layout));
+            let windows: Vec<_> = windows.collect::<Result<_>>()?;
+            let engine = Engine::new(heap.location(), config, &budgets)?;
+            Ok((windows, engine, Mailbox::new(heap.location())?))
+        });
+        let parts = attempt(group, "starting the backend", parts)?;
+        let (heap, (windows, mut engine, mailbox)) = or_close(group, heap, parts)?;
+        let network = (domains.count() > 1).then(|| {
+            Network::new(group.transport()?, domains.clone(), config, heap.location(), &mut engine)
+        });
+        let network = attempt(group, "connecting the memory domains", network.transpose())?;
+        let (heap, network) = or_close(group, heap, network)?;
+
+        let mut buffer = Self {
+            network,
+            engine,
+            domains,
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            config: config.clone(),
+            layout,
+            mailbox,
+            regions: (1..abi::MAX_REGIONS).map(|_| None).collect(),
+            window,
+            windows,
+            heap,
+            ranks_on_device: budgets.len(),
+            halves: Halves::default(),
+            most_local_experts: 0,
+        };
+        match attempt(group, "preparing the windows", buffer.prepare_window())? {
+            Ok(()) => Ok(buffer),
+            Err(failure) => Err(undone(failure, buffer.close(group))),
+        }
+    }
+
+    /// Its writes have landed when it returns.
+    fn prepare_window(&mut self) -> Result<()> {
+        let windows = self.windows.clone();
+        // SAFETY: the flags lead the window, which no peer touches before set-up's last verdict.
+        unsafe {
+            self.engine.zero(self.window.address(), self.layout.flag_bytes)?;
+            self.write_header(offset_of!(abi::WindowHeader, directory.windows), &windows)?;
+            let calls = offset_of!(abi::WindowHeader, control.completed_calls);
+            self.write_header(calls, &[abi::CALLS_AT_START])?;
+        }
+        let bases = (0..self.ranks()).map(|rank| self.heap.base(rank).unwrap_or(0));
+        self.publish_region(0, bases.collect())
     }
 
     /// Waits for all ranks' calls, then releases the memory in an order that is safe for every
@@ -121,10 +126,9 @@ impl Buffer {
     pub fn close(mut self, group: &dyn Bootstrap) -> Result<()> {
         self.quiesce(group)?;
         let notice = if self.check_not_spent().is_ok() { self.poll() } else { Ok(()) };
-        self.network.iter_mut().for_each(Network::close);
+        let mut outcome = notice.and(self.network.iter_mut().try_for_each(Network::close));
         let Self { engine, network, regions, window, heap, .. } = self;
         drop((engine, network, window));
-        let mut outcome = notice;
         for registration in regions.into_iter().flatten() {
             outcome = outcome.and(registration.close(group));
         }
@@ -132,24 +136,77 @@ impl Buffer {
     }
 }
 
-/// `place` is this rank's position among the ranks of its host.
-fn choose_location(config: &Config, place: usize) -> Result<Location> {
-    if config.backend == Some(Backend::Host) {
-        return Ok(Location::Host);
-    }
-    match Device::count()? {
-        0 if config.backend.is_none() && config.device.is_none() => Ok(Location::Host),
-        0 => Err(Error::invalid(
-            "the CUDA backend needs a GPU, and none is visible",
-            "check the NVIDIA driver and CUDA_VISIBLE_DEVICES, or use the host backend",
-        )),
-        count => Device::open(config.device.unwrap_or(place % count)).map(Location::Cuda),
+/// What the ranks tell each other once they share a heap.
+#[derive(Serialize, Deserialize)]
+struct Tenant {
+    /// Of its window in its heap.
+    offset: usize,
+    device: String,
+    sms: Option<usize>,
+}
+
+impl Tenant {
+    /// Where this process sees the window of `rank`, which is this tenant.
+    fn window(&self, rank: usize, heap: &SymmetricHeap, layout: &Window) -> Result<u64> {
+        let fits = self.offset.is_multiple_of(ALIGNMENT)
+            && self.offset.checked_add(layout.bytes).is_some_and(|end| end <= heap.bytes());
+        heap.base(rank).filter(|_| fits).map(|base| base + self.offset as u64).ok_or_else(|| {
+            Error::invalid(
+                format!(
+                    "rank {rank} names a window at {}, which its heap cannot hold",
+                    self.offset
+                ),
+                "use a group that delivers bytes intact",
+            )
+        })
     }
 }
 
-fn backend_of(location: &Location) -> Backend {
-    match location {
-        Location::Cuda(_) => Backend::Cuda,
-        Location::Host => Backend::Host,
+fn lay_out(config: &Config, ranks: usize) -> Result<Window> {
+    let layout = Window::new(config, ranks)?;
+    check_masking(config, &layout).map(|()| layout)
+}
+
+fn check_masking(config: &Config, layout: &Window) -> Result<()> {
+    if !config.mask_missing || layout.mode == Mode::Latency {
+        return Ok(());
     }
+    Err(Error::invalid(
+        "mask_missing needs the latency protocol, which this buffer would not use",
+        "use Mode::Latency within one memory domain, or leave mask_missing off",
+    ))
+}
+
+fn locate(group: &dyn Bootstrap, config: &Config) -> Result<Location> {
+    if config.backend == Some(Backend::Host) {
+        return Ok(Location::Host);
+    }
+    let location = match Location::for_rank(group, config.device)? {
+        Location::Host if config.backend.is_some() => Err(Error::invalid(
+            "the CUDA backend needs a GPU, and none is visible",
+            "check the NVIDIA driver and CUDA_VISIBLE_DEVICES, or use the host backend",
+        )),
+        location => Ok(location),
+    };
+    agree(group, "choosing a backend", location)
+}
+
+/// Closes the heap after a failure that all ranks know of. Dropping it could leak its memory.
+fn or_close<T>(
+    group: &dyn Bootstrap,
+    heap: SymmetricHeap,
+    outcome: Result<T, Failure>,
+) -> Result<(SymmetricHeap, T)> {
+    match outcome {
+        Ok(value) => Ok((heap, value)),
+        Err(failure) => Err(undone(failure, heap.close(group))),
+    }
+}
+
+/// The failure says more than one in undoing it would.
+fn undone(failure: Failure, closed: Result<()>) -> Error {
+    if let Err(error) = closed {
+        tracing::warn!(%error, "a failed set-up was not fully undone");
+    }
+    failure.into()
 }

@@ -3,22 +3,35 @@
 use std::ffi::{CStr, c_void};
 use std::fmt;
 use std::os::fd::OwnedFd;
+use std::str::FromStr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::Imex;
-use crate::Result;
 use crate::group::Identity;
+use crate::{Error, Result};
 
 /// A GPU's identity. Unlike an ordinal, it means the same in every process.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct DeviceUuid(pub(super) Uuid);
+///
+/// It displays and parses as `nvidia-smi -L` prints it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct DeviceUuid(pub(crate) Uuid);
 
 impl fmt::Display for DeviceUuid {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "GPU-{}", self.0)
+    }
+}
+
+impl FromStr for DeviceUuid {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        text.strip_prefix("GPU-").and_then(|id| id.parse().ok()).map(Self).ok_or_else(|| {
+            Error::invalid(format!("\"{text}\" is not a GPU's UUID"), "copy it from nvidia-smi -L")
+        })
     }
 }
 
@@ -30,7 +43,7 @@ impl fmt::Debug for DeviceUuid {
 
 /// GPUs that NVLink joins, possibly across hosts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Clique {
+pub(crate) struct Clique {
     cluster: Uuid,
     /// Unique within its cluster only: unrelated racks all report 32766.
     id: u32,
@@ -51,6 +64,7 @@ impl fmt::Display for Clique {
 
 /// What an importer may do with the memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Access {
     /// Load and store.
     ReadWrite,
@@ -188,7 +202,10 @@ pub(super) trait Driver: Send + Sync {
     fn pop_context(&self) -> Result<usize>;
     fn enable_peer_access(&self, peer_context: usize) -> Result<()>;
     fn exchange_capture_mode(&self, mode: u32) -> Result<u32>;
-    /// Makes the one call that undoes `object`, which nothing may use afterwards.
+    /// Makes the one call that undoes `object`.
+    ///
+    /// # Safety
+    /// The caller must own it, and nothing may use it afterwards.
     unsafe fn release(&self, object: Object) -> Result<()>;
 
     fn pointer_attributes(&self, address: u64) -> Result<PointerAttributes>;
@@ -218,8 +235,14 @@ pub(super) trait Driver: Send + Sync {
     fn alloc_pinned(&self, bytes: usize) -> Result<u64>;
     fn pinned_device_address(&self, host_address: u64) -> Result<u64>;
     fn alloc_async(&self, stream: RawStream, bytes: usize) -> Result<u64>;
+    /// # Safety
+    /// `address` must come from `alloc_async`, and no later work may use it.
     unsafe fn free_async(&self, stream: RawStream, address: u64) -> Result<()>;
+    /// # Safety
+    /// Both ranges must stay valid until the copy has run.
     unsafe fn copy_async(&self, stream: RawStream, to: u64, from: u64, bytes: usize) -> Result<()>;
+    /// # Safety
+    /// The range must stay valid until the fill has run.
     unsafe fn fill_async(&self, stream: RawStream, to: u64, byte: u8, bytes: usize) -> Result<()>;
 
     fn create_stream(&self) -> Result<usize>;
@@ -233,6 +256,8 @@ pub(super) trait Driver: Send + Sync {
     fn function(&self, module: usize, name: &CStr) -> Result<usize>;
     fn load_function(&self, function: usize) -> Result<()>;
     fn allow_shared_bytes(&self, function: usize, bytes: usize) -> Result<()>;
+    /// # Safety
+    /// `argument` must be the kernel's one parameter, whose addresses stay valid until it has run.
     unsafe fn launch(&self, function: usize, launch: Launch, argument: *const c_void)
     -> Result<()>;
 }

@@ -3,6 +3,7 @@
 //! Where they disagree the real driver is right, and the fake must change.
 
 use std::fmt::Debug;
+use std::os::fd::{IntoRawFd, RawFd};
 use std::sync::LazyLock;
 
 use super::api::Object;
@@ -53,6 +54,11 @@ fn granule(device: &Device) -> Physical {
     Physical::create(device, GPU, FD, GRANULE).unwrap()
 }
 
+fn closes_on_exec(handle: Shareable) -> bool {
+    let Shareable::Fd(fd) = handle else { panic!("not an fd") };
+    nix::fcntl::fcntl(&fd, nix::fcntl::FcntlArg::F_GETFD).unwrap() & nix::libc::FD_CLOEXEC != 0
+}
+
 fn release(device: &Device, object: Object) -> Result<()> {
     // SAFETY: the tests pass only ranges that the driver must refuse.
     device.call(|driver| unsafe { driver.release(object) })
@@ -65,6 +71,10 @@ rules! {
             assert_eq!(code(Physical::create(device, GPU, FD, bytes)), INVALID_VALUE);
         }
         assert_eq!(code(Physical::create(device, GPU, FD, 1 << 41)), OUT_OF_MEMORY);
+    }
+
+    fn an_exported_fd_closes_on_exec(device) {
+        assert!(closes_on_exec(granule(device).export(ShareableType::Fd).unwrap()));
     }
 
     fn handle_types_are_fixed_at_creation(device) {
@@ -244,6 +254,17 @@ fn the_fake_flags_a_free_under_an_importer_and_a_leak() {
 #[test]
 fn an_export_that_writes_nothing_is_not_fd_zero() {
     assert_eq!(code(libcuda::exported(ShareableType::Fd, |_| Ok(()))), INVALID_HANDLE);
+}
+
+#[test]
+fn an_export_closes_on_exec_whatever_the_driver_chose() {
+    let exported = libcuda::exported(ShareableType::Fd, |to| {
+        let inheritable = nix::unistd::dup(std::io::stderr()).unwrap();
+        // SAFETY: an export of an fd has room for one.
+        unsafe { to.cast::<RawFd>().write(inheritable.into_raw_fd()) };
+        Ok(())
+    });
+    assert!(closes_on_exec(exported.unwrap()));
 }
 
 #[test]

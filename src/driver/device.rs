@@ -14,6 +14,16 @@ use crate::{Error, Result};
 #[derive(Clone)]
 pub struct Device(Arc<Opened>);
 
+/// What is known of a GPU without opening it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// Its identity.
+    pub uuid: DeviceUuid,
+    /// Its product name.
+    pub name: String,
+}
+
 struct Opened {
     context: Context,
     /// Changes when someone resets the device. Drivers before 12.0 have none.
@@ -45,18 +55,22 @@ impl Device {
         libcuda::load()?.map_or(Ok(0), |driver| driver.device_count())
     }
 
-    /// The UUID and name of each visible GPU, by ordinal. Creates no context.
-    pub fn list() -> Result<Vec<(DeviceUuid, String)>> {
+    /// The visible GPUs, by ordinal. Creates no context.
+    pub fn list() -> Result<Vec<DeviceInfo>> {
         let Some(driver) = libcuda::load()? else { return Ok(Vec::new()) };
         (0..driver.device_count()?)
-            .map(|ordinal| Ok((driver.device_uuid(ordinal)?, driver.device_name(ordinal)?)))
+            .map(|ordinal| {
+                Ok(DeviceInfo {
+                    uuid: driver.device_uuid(ordinal)?,
+                    name: driver.device_name(ordinal)?,
+                })
+            })
             .collect()
     }
 
-    /// The newest CUDA version that the driver supports, as major and minor, if there is a GPU.
-    pub fn driver_version() -> Result<Option<(u32, u32)>> {
-        let version = libcuda::load()?.map(|driver| driver.version()).transpose()?;
-        Ok(version.map(|version| (version / 1000, version % 1000 / 10)))
+    /// The newest CUDA version that the driver supports, if there is a GPU: 12080 is 12.8.
+    pub fn driver_version() -> Result<Option<u32>> {
+        libcuda::load()?.map(|driver| driver.version()).transpose()
     }
 
     /// Opens the GPU with this ordinal among those that the process sees.
@@ -113,8 +127,12 @@ impl Device {
         &self.0.name
     }
 
-    /// The multi-node NVLink clique that it has joined, if any.
-    pub fn clique(&self) -> Option<Clique> {
+    /// Names the multi-node NVLink clique that it has joined, if any. Equal names mean one clique.
+    pub fn clique_name(&self) -> Option<String> {
+        self.clique().map(|clique| clique.to_string())
+    }
+
+    pub(crate) fn clique(&self) -> Option<Clique> {
         self.driver().clique(self.uuid())
     }
 

@@ -25,7 +25,7 @@ impl Imex {
         Self::under(Path::new("/"))
     }
 
-    pub(super) fn under(root: &Path) -> Self {
+    fn under(root: &Path) -> Self {
         let channels = fs::read_dir(root.join("dev/nvidia-caps-imex-channels"));
         let lowest = (channels.into_iter().flatten().flatten())
             .filter(|entry| access(&entry.path(), AccessFlags::R_OK).is_ok())

@@ -3,11 +3,11 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::mem::{transmute, zeroed};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::path::Path;
 use std::ptr::null_mut;
 use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::sys;
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use uuid::Uuid;
 
 use super::api::*;
@@ -106,7 +106,10 @@ pub(super) fn exported(
         return Err(Error::Driver { call: "exporting an fd", code: status::INVALID_HANDLE });
     }
     // SAFETY: the driver opened this descriptor for the caller.
-    Ok(Shareable::Fd(Arc::new(unsafe { OwnedFd::from_raw_fd(fd) })))
+    let fd = unsafe { OwnedFd::from_raw_fd(fd) };
+    // A program that inherited it would pin the memory.
+    fcntl(&fd, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC)).map_err(Error::os("exporting memory"))?;
+    Ok(Shareable::Fd(Arc::new(fd)))
 }
 
 /// An import takes an fd as the pointer's value, but a fabric handle by address.
@@ -125,7 +128,7 @@ impl Driver for Libcuda {
     }
 
     fn imex(&self) -> Imex {
-        Imex::under(Path::new("/"))
+        Imex::detect()
     }
 
     fn clique(&self, device: DeviceUuid) -> Option<Clique> {

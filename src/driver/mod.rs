@@ -20,11 +20,11 @@ mod owned;
 pub(crate) mod status;
 mod stream;
 
-pub use api::{Access, Clique, DeviceUuid};
+pub use api::{Access, DeviceUuid};
 pub(crate) use api::{
-    HandleTypes, Opaque, Place, PointerAttributes, RawStream, Shareable, ShareableType,
+    Clique, HandleTypes, Opaque, Place, PointerAttributes, RawStream, Shareable, ShareableType,
 };
-pub use device::Device;
+pub use device::{Device, DeviceInfo};
 pub use imex::Imex;
 pub(crate) use launch::{Kernel, Module};
 pub(crate) use memory::{AddressRange, Mapping, Physical, Pointer, Pool};

@@ -2,8 +2,8 @@
 
 use super::api::Object;
 use super::owned::Owned;
-use super::{Device, RawStream};
-use crate::Result;
+use super::{Device, RawStream, status};
+use crate::{Error, Result};
 
 /// A stream that does not synchronise with the default stream.
 pub(crate) struct OwnedStream(Owned<usize>);
@@ -65,7 +65,14 @@ impl Device {
         self.call(|driver| driver.synchronize_stream(stream))
     }
 
+    /// Destructors ask this before they use a stream, which a reset of the device leaves dangling.
     pub(crate) fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+        if self.context_is_gone() {
+            return Err(Error::Driver {
+                call: "using a stream",
+                code: status::CONTEXT_IS_DESTROYED,
+            });
+        }
         self.call(|driver| driver.is_capturing(stream))
     }
 

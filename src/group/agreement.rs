@@ -3,11 +3,16 @@
 //! A bare `?` between two collective calls would strand the other ranks, so each stage of a
 //! collective call gathers its outcome, errors included.
 
+use std::fmt::Display;
+
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Bootstrap;
 use crate::{Error, Result};
+
+/// Leads every message, in this form in every release, so that any two can tell each other apart.
+const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// The failure of a stage. Every rank gets the same one.
 #[derive(Debug, Serialize, Deserialize)]
@@ -45,7 +50,7 @@ pub(crate) fn vote<T: Serialize + DeserializeOwned>(
     });
     // An empty message makes every rank fail together, in `decode`.
     let messages =
-        group.all_gather(&postcard::to_stdvec(&(stage, &outcome)).unwrap_or_default())?;
+        group.all_gather(&postcard::to_stdvec(&(VERSION, stage, &outcome)).unwrap_or_default())?;
     if messages.len() != group.size() || group.rank() >= group.size() {
         let (rank, size, count) = (group.rank(), group.size(), messages.len());
         return Err(Error::bootstrap(format!("rank {rank} of {size} got {count} messages")));
@@ -73,12 +78,14 @@ fn decode<T: DeserializeOwned>(
     stage: &str,
     message: &[u8],
 ) -> Result<Result<T, Failure>> {
-    let unreadable = |error| {
-        Error::invalid(
-            format!("the message of rank {rank} in \"{stage}\" is unreadable ({error})"),
-            "run the same version of FerroEP on every rank",
-        )
-    };
+    let unreadable = |error| unreadable(rank, stage, error);
+    let (version, message) = postcard::take_from_bytes::<&str>(message).map_err(unreadable)?;
+    if version != VERSION {
+        return Err(Error::invalid(
+            format!("rank {rank} runs FerroEP {version} but this rank runs {VERSION}"),
+            "run the same version on every rank",
+        ));
+    }
     let (theirs, outcome) = postcard::take_from_bytes::<&str>(message).map_err(unreadable)?;
     if theirs != stage {
         return Err(Error::invalid(
@@ -87,6 +94,13 @@ fn decode<T: DeserializeOwned>(
         ));
     }
     postcard::from_bytes(outcome).map_err(unreadable)
+}
+
+fn unreadable(rank: usize, stage: &str, problem: impl Display) -> Error {
+    Error::invalid(
+        format!("the message of rank {rank} in \"{stage}\" is unreadable ({problem})"),
+        "run the same build of FerroEP on every rank, over a group that delivers bytes intact",
+    )
 }
 
 /// Every rank's value, or an error on every rank if any of them failed.
@@ -104,18 +118,36 @@ pub(crate) fn agree<T>(
     stage: &'static str,
     outcome: Result<T>,
 ) -> Result<T> {
-    gather(group, stage, outcome.as_ref().map(drop).map_err(Error::clone))?;
-    outcome
+    Ok(attempt(group, stage, outcome)??)
+}
+
+/// Like [`agree`], with the two errors of [`vote`].
+pub(crate) fn attempt<T>(
+    group: &dyn Bootstrap,
+    stage: &'static str,
+    outcome: Result<T>,
+) -> Result<Result<T, Failure>> {
+    match vote(group, stage, outcome.as_ref().map(drop).map_err(Error::clone))? {
+        Ok(_) => outcome.map(Ok),
+        Err(failure) => Ok(Err(failure)),
+    }
 }
 
 /// Gives all ranks the same error if any of the named values differs between them.
-pub(crate) fn compare(group: &dyn Bootstrap, fields: Vec<(&'static str, String)>) -> Result<()> {
+pub(crate) fn compare(
+    group: &dyn Bootstrap,
+    stage: &'static str,
+    fields: Vec<(&'static str, String)>,
+) -> Result<()> {
     let (names, values): (Vec<_>, Vec<_>) = fields.into_iter().unzip();
-    let ranks = gather(group, "comparing settings", Ok(values))?;
+    let ranks = gather(group, stage, Ok(values))?;
+    if let Some(rank) = ranks.iter().position(|values| values.len() != names.len()) {
+        return Err(unreadable(rank, stage, "it has other fields"));
+    }
     let mismatch = |(rank, values): (usize, &Vec<String>)| {
         let at = ranks[0].iter().zip(values).position(|(first, theirs)| first != theirs)?;
         let (expected, found) = (ranks[0][at].clone(), values[at].clone());
-        Some(Error::ConfigMismatch { field: names.get(at)?.to_string(), rank, expected, found })
+        Some(Error::ConfigMismatch { field: names[at].to_string(), rank, expected, found })
     };
     ranks.iter().enumerate().find_map(mismatch).map_or(Ok(()), Err)
 }

@@ -5,6 +5,7 @@
 //! answers only its own user, and only on hearing a secret that travelled over the bootstrap.
 
 use std::io::{self, ErrorKind, Read};
+use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
@@ -21,6 +22,9 @@ use uuid::Uuid;
 
 use super::frame::Channel;
 use crate::{Error, Result};
+
+/// Beyond this many clients that have yet to speak, the oldest is dropped.
+const MOST_WAITING: usize = 256;
 
 /// Where a server listens, and the secret that it wants.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -57,7 +61,7 @@ impl Ticket {
 /// Serves on a thread of its own until dropped.
 pub(crate) struct FdServer {
     pub ticket: Ticket,
-    _stop: UnixStream,
+    stop: UnixStream,
 }
 
 impl FdServer {
@@ -79,9 +83,16 @@ impl FdServer {
                     tracing::warn!(%error, "stopped serving file descriptors");
                 }
             })?;
-            Ok(Self { ticket, _stop: stop })
+            Ok(Self { ticket, stop })
         };
         start().map_err(Error::os("serving file descriptors"))
+    }
+}
+
+impl Drop for FdServer {
+    fn drop(&mut self) {
+        // Closing would not do: a child that was forked meanwhile holds a copy.
+        let _ = self.stop.shutdown(Shutdown::Both);
     }
 }
 
@@ -104,14 +115,16 @@ fn serve(
             Ok(_) | Err(Errno::EINTR) => {}
             Err(errno) => return Err(errno.into()),
         }
+        let mut failure = None;
         match listener.accept() {
             Ok((client, _)) if is_own_user(&client) => {
                 client.set_nonblocking(true)?;
                 clients.push(client);
             }
-            Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error),
+            Err(error) if error.kind() != ErrorKind::WouldBlock => failure = Some(error),
             _ => {}
         }
+        let before = clients.len();
         clients.retain_mut(|client| {
             // The secret is written at once, and the kernel does not split so short a write.
             let mut heard = [0; 16];
@@ -122,6 +135,13 @@ fn serve(
             }
             false
         });
+        // The usual failure is a lack of descriptors, which any client that goes makes good.
+        match failure {
+            Some(error) if before == 0 => return Err(error),
+            Some(_) if clients.len() == before => drop(clients.remove(0)),
+            _ if clients.len() > MOST_WAITING => drop(clients.remove(0)),
+            _ => {}
+        }
     }
 }
 
@@ -132,7 +152,83 @@ fn is_own_user(client: &UnixStream) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use std::io::Write;
+    use std::sync::mpsc;
+
+    use nix::sys::resource::{Resource, setrlimit};
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::group::test_damage::{Damage, fuzz};
+    use crate::group::test_ranks::{TIMEOUT, on_processes};
+
+    fn with_server(test: impl FnOnce(Ticket)) {
+        let file = tempfile::tempfile().unwrap();
+        thread::scope(|scope| {
+            let server = FdServer::start(scope, vec![file.as_fd()], TIMEOUT).unwrap();
+            test(server.ticket);
+            assert_eq!(server.ticket.fetch(TIMEOUT).unwrap().len(), 1);
+        });
+    }
+
+    #[test]
+    fn it_stops_although_a_forked_child_holds_its_sockets() {
+        let (stopped, watcher) = mpsc::channel();
+        let child = thread::scope(|scope| {
+            let inherited = FdServer::start(scope, vec![], TIMEOUT).unwrap().stop.try_clone();
+            thread::spawn(move || (watcher.recv_timeout(TIMEOUT).is_ok(), drop(inherited)).0)
+        });
+        let _ = stopped.send(());
+        assert!(child.join().unwrap(), "it stopped only when the child ended");
+    }
+
+    #[test]
+    fn fuzz_requests() {
+        with_server(|ticket| {
+            fuzz(2, (Damage::any(), any::<bool>()), |(damage, stays)| {
+                let mut request = ticket.secret.as_bytes().to_vec();
+                damage.apply(&mut request, 0);
+                let mut client = ticket.connect(TIMEOUT).unwrap();
+                client.write_all(&request).unwrap();
+                if stays {
+                    // It fails if the server has hung up already.
+                    let _ = client.shutdown(Shutdown::Write);
+                    let answered = Channel::new(&client, TIMEOUT).receive().is_ok();
+                    assert_eq!(answered, request.starts_with(ticket.secret.as_bytes()));
+                }
+            });
+        });
+    }
+
+    #[test]
+    fn a_silent_client_gives_way_when_descriptors_run_out() {
+        on_processes(1, |_| {
+            thread::scope(|scope| {
+                let server = FdServer::start(scope, vec![], TIMEOUT).unwrap();
+                let [_silent, mut stranger] =
+                    [(); 2].map(|()| server.ticket.connect(TIMEOUT).unwrap());
+                // Once the stranger is turned away, the server has taken the silent client too.
+                stranger.write_all(&[0]).unwrap();
+                assert_eq!(stranger.read(&mut [0]).unwrap(), 0);
+                setrlimit(Resource::RLIMIT_NOFILE, 64, 64).unwrap();
+                let mut hoard: Vec<_> = std::iter::from_fn(|| stranger.try_clone().ok()).collect();
+                hoard.pop();
+                server.ticket.fetch(TIMEOUT).unwrap();
+            });
+        });
+    }
+
+    #[test]
+    fn the_oldest_of_too_many_silent_clients_is_dropped() {
+        on_processes(1, |_| {
+            with_server(|ticket| {
+                let connect = |_| ticket.connect(TIMEOUT).unwrap();
+                let silent: Vec<_> = (0..=MOST_WAITING).map(connect).collect();
+                let error = Channel::new(&silent[0], TIMEOUT / 2).receive().unwrap_err();
+                assert_eq!(error.kind(), ErrorKind::UnexpectedEof);
+            });
+        });
+    }
 
     #[test]
     fn serves_only_holders_of_the_secret_and_is_not_held_up_by_others() {

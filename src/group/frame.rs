@@ -1,4 +1,4 @@
-//! A message of any length, with any number of file descriptors, over a Unix socket.
+//! A message and its file descriptors, over a Unix socket.
 //!
 //! The frame is two little-endian `u32` (body length, descriptor count), the body, and then one
 //! carrier byte for each batch of descriptors.
@@ -15,6 +15,9 @@ use nix::sys::socket::{ControlMessage, MsgFlags, recv, sendmsg};
 
 /// Well under the kernel's limit of 253 in one message.
 const BATCH: usize = 64;
+/// Enough to describe a range of 131,072 mappings. They bound what a corrupt header can cost.
+const MOST_BYTES: usize = 32 << 20;
+const MOST_FDS: usize = 1 << 17;
 
 /// A socket whose reads and writes share one deadline. The socket's own settings stay as they are.
 pub(crate) struct Channel<'a> {
@@ -29,8 +32,9 @@ impl<'a> Channel<'a> {
     }
 
     pub(crate) fn send(&self, body: &[u8], fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+        check_size(body.len(), fds.len())?;
         for count in [body.len(), fds.len()] {
-            self.write(&u32::try_from(count).map_err(io::Error::other)?.to_le_bytes())?;
+            self.write(&(count as u32).to_le_bytes())?;
         }
         self.write(body)?;
         fds.chunks(BATCH).try_for_each(|batch| {
@@ -40,11 +44,15 @@ impl<'a> Channel<'a> {
     }
 
     pub(crate) fn receive(&self) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
-        let [length, count]: [u32; 2] = bytemuck::pod_read_unaligned(&self.read(8)?);
-        let body = self.read(u32::from_le(length) as usize)?;
-        let mut fds = Vec::new();
-        while fds.len() < u32::from_le(count) as usize {
+        let header: [u32; 2] = bytemuck::pod_read_unaligned(&self.read(8)?);
+        let [length, count] = header.map(|word| u32::from_le(word) as usize);
+        check_size(length, count)?;
+        let (body, mut fds) = (self.read(length)?, Vec::new());
+        while fds.len() < count {
             fds.extend(self.when(PollFlags::POLLIN, || receive_fds(self.socket))??);
+        }
+        if fds.len() > count {
+            return Err(io::Error::new(ErrorKind::InvalidData, "it has more files than it states"));
         }
         Ok((body, fds))
     }
@@ -95,6 +103,14 @@ impl<'a> Channel<'a> {
     }
 }
 
+fn check_size(bytes: usize, fds: usize) -> io::Result<()> {
+    if bytes <= MOST_BYTES && fds <= MOST_FDS {
+        return Ok(());
+    }
+    let cause = format!("{bytes} bytes and {fds} files are more than one message may have");
+    Err(io::Error::new(ErrorKind::InvalidData, cause))
+}
+
 fn cut_short() -> io::Error {
     io::Error::new(ErrorKind::UnexpectedEof, "the peer closed the socket before the message ended")
 }
@@ -143,7 +159,52 @@ mod tests {
     use std::thread;
 
     use super::*;
+    use crate::group::test_damage::{Damage, fuzz};
     use crate::group::test_ranks::TIMEOUT;
+
+    fn header(length: u32, count: u32) -> Vec<u8> {
+        [length.to_le_bytes(), count.to_le_bytes()].concat()
+    }
+
+    /// Sends `bytes` and then a batch of `files`, and hangs up.
+    fn deliver(bytes: &[u8], files: usize) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let (sender, batch) = (Channel::new(&ours, TIMEOUT), vec![io::stderr().as_raw_fd(); files]);
+        sender.write(bytes).unwrap();
+        if files > 0 {
+            sender.write_some(&[0], &[ControlMessage::ScmRights(&batch)]).unwrap();
+        }
+        ours.shutdown(std::net::Shutdown::Write).unwrap();
+        Channel::new(&theirs, TIMEOUT).receive()
+    }
+
+    #[test]
+    fn fuzz_frames() {
+        fuzz(
+            8,
+            (0..12_u32, 0..4_u32, 0..4_usize, Damage::any()),
+            |(length, count, files, damage)| {
+                let mut frame = [header(length, count), vec![7; length as usize]].concat();
+                damage.apply(&mut frame, 0);
+                match deliver(&frame, files) {
+                    Ok((body, fds)) => {
+                        frame.push(0);
+                        let stated = [header(body.len() as u32, fds.len() as u32), body].concat();
+                        assert!(frame.starts_with(&stated));
+                    }
+                    Err(error) => assert_ne!(error.kind(), ErrorKind::TimedOut),
+                }
+            },
+        );
+    }
+
+    #[test]
+    fn counts_that_are_too_large_or_untrue_are_refused() {
+        for (length, count, files) in [(u32::MAX, 0, 0), (0, u32::MAX, 0), (0, 1, 2)] {
+            let error = deliver(&header(length, count), files).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::InvalidData);
+        }
+    }
 
     #[test]
     fn a_message_split_at_any_byte_arrives_whole() {

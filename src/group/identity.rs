@@ -3,6 +3,7 @@
 //! Host names and pids repeat across containers, so they appear in messages only.
 
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::Mutex;
 use std::{fmt, fs, io};
 
@@ -45,7 +46,7 @@ impl Identity {
         match &*current {
             // A forked child inherits the value, and must draw its own.
             Some(known) if known.pid == std::process::id() => Ok(known.clone()),
-            _ => Ok(current.insert(Self::read()?).clone()),
+            _ => Ok(current.insert(Self::read(Path::new("/proc"))?).clone()),
         }
     }
 
@@ -53,12 +54,12 @@ impl Identity {
         (&self.host, self.pid_namespace) == (&other.host, other.pid_namespace)
     }
 
-    fn read() -> Result<Self> {
+    fn read(proc: &Path) -> Result<Self> {
         let host_name = nix::unistd::gethostname().map_err(Error::os("reading the host name"))?;
         let host_name = host_name.to_string_lossy().into_owned();
-        let boot_id = unless_hidden(fs::read_to_string("/proc/sys/kernel/random/boot_id"))?;
+        let boot_id = unless_hidden(fs::read_to_string(proc.join("sys/kernel/random/boot_id")))?;
         let namespace =
-            |kind| unless_hidden(fs::metadata(format!("/proc/self/ns/{kind}")).map(|it| it.ino()));
+            |kind| unless_hidden(fs::metadata(proc.join("self/ns").join(kind)).map(|it| it.ino()));
         Ok(Self {
             process: ProcessId::random(),
             host: HostId(boot_id.unwrap_or_else(|| host_name.clone())),
@@ -82,5 +83,47 @@ fn unless_hidden<T>(read: io::Result<T>) -> Result<Option<T>> {
 impl fmt::Display for Identity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "pid {} on host {}", self.pid, self.host_name)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use nix::sys::wait::{WaitStatus, waitpid};
+    use nix::unistd::{ForkResult, fork};
+
+    use super::*;
+    use crate::group::test_ranks::on_processes;
+
+    #[test]
+    fn a_host_is_its_boot_id_or_else_its_whole_name() {
+        let proc = tempfile::tempdir().unwrap();
+        let hidden = Identity::read(proc.path()).unwrap();
+        assert_eq!(hidden.host.0, nix::unistd::gethostname().unwrap().to_str().unwrap());
+        assert_eq!((hidden.pid_namespace, hidden.net_namespace), (None, None));
+
+        let random = proc.path().join("sys/kernel/random");
+        fs::create_dir_all(&random).unwrap();
+        fs::write(random.join("boot_id"), "a boot").unwrap();
+        assert_eq!(Identity::read(proc.path()).unwrap().host.0, "a boot");
+    }
+
+    #[test]
+    fn a_forked_child_is_another_process_on_the_same_host() {
+        on_processes(1, |_| {
+            let parent = Identity::current().unwrap();
+            // SAFETY: the test has its process to itself, so no other thread holds a lock.
+            match unsafe { fork() }.unwrap() {
+                ForkResult::Parent { child } => {
+                    assert_eq!(waitpid(child, None), Ok(WaitStatus::Exited(child, 0)));
+                }
+                ForkResult::Child => {
+                    let is_right =
+                        |own: Identity| own.process != parent.process && own.host == parent.host;
+                    // SAFETY: it ends the child without running the parent's handlers.
+                    unsafe { nix::libc::_exit(!Identity::current().is_ok_and(is_right) as i32) }
+                }
+            }
+            assert_eq!(Identity::current().unwrap(), parent);
+        });
     }
 }

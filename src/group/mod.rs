@@ -8,19 +8,24 @@ pub(crate) mod fd_server;
 pub(crate) mod frame;
 mod identity;
 #[cfg(feature = "mpi")]
-mod mpi;
+mod mpi_group;
 #[cfg(feature = "mpi")]
 mod mpi_transport;
 mod post;
+#[cfg(test)]
+pub(crate) mod test_damage;
 #[cfg(test)]
 pub(crate) mod test_ranks;
 mod threads;
 mod transport;
 
-#[cfg(feature = "mpi")]
-pub use self::mpi::MpiGroup;
-pub(crate) use agreement::{Failure, agree, compare, gather, vote};
+pub(crate) use agreement::{Failure, agree, attempt, compare, gather, vote};
 pub(crate) use identity::{HostId, Identity, ProcessId};
+/// The version of the `mpi` crate whose communicators [`MpiGroup`] takes.
+#[cfg(feature = "mpi")]
+pub use mpi;
+#[cfg(feature = "mpi")]
+pub use mpi_group::MpiGroup;
 pub use threads::ThreadGroup;
 pub use transport::{Message, Transfer, Transport};
 
@@ -38,7 +43,8 @@ pub trait Bootstrap {
 
     /// Returns every rank's bytes, in rank order, once all have called it. Lengths may differ.
     ///
-    /// It should give up after a deadline. Report failures with [`crate::Error::bootstrap`].
+    /// It should give up after a deadline. Report ranks that stay away with [`Error::absent`], and
+    /// other failures with [`Error::bootstrap`].
     fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>>;
 
     /// A way for rows between these ranks. Collective, and called only for a buffer whose ranks are

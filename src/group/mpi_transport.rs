@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use mpi::environment::{is_finalized, threading_support};
 use mpi::{Threading, ffi};
 
-use super::mpi::poll;
+use super::mpi_group::poll;
 use super::{Message, Transfer, Transport};
 use crate::{Error, Result};
 
@@ -30,7 +30,7 @@ impl MpiTransport {
         let communicator = unsafe {
             let (communicator, mut request) =
                 (Box::leak(Box::new(ffi::RSMPI_COMM_NULL)), ffi::RSMPI_REQUEST_NULL);
-            ffi::MPI_Comm_idup(parent, communicator, &raw mut request);
+            check("MPI_Comm_idup", ffi::MPI_Comm_idup(parent, communicator, &raw mut request))?;
             poll(Instant::now(), timeout, || has_finished(&mut request))
                 .filter(|&succeeded| succeeded)
                 .ok_or_else(|| {
@@ -43,7 +43,8 @@ impl MpiTransport {
     }
 }
 
-impl Transport for MpiTransport {
+// SAFETY: MPI delivers bytes intact, and in order for each tag.
+unsafe impl Transport for MpiTransport {
     fn reaches_gpu_memory(&self) -> bool {
         self.gpu_aware
     }
@@ -84,11 +85,10 @@ impl Transport for MpiTransport {
         Ok(Box::new(transfer))
     }
 
-    fn close(&mut self) {
-        if check_usable().is_ok() {
-            // SAFETY: the communicator is this transport's own, and is not used again.
-            unsafe { ffi::MPI_Comm_free(&raw mut self.communicator) };
-        }
+    fn close(&mut self) -> Result<()> {
+        check_usable()?;
+        // SAFETY: the communicator is this transport's own, and is not used again.
+        check("MPI_Comm_free", unsafe { ffi::MPI_Comm_free(&raw mut self.communicator) })
     }
 }
 
@@ -125,6 +125,10 @@ unsafe fn has_finished(request: &mut ffi::MPI_Request) -> Option<bool> {
     // SAFETY: the caller's contract.
     let status = unsafe { ffi::MPI_Test(request, &raw mut done, ffi::RSMPI_STATUS_IGNORE) };
     (done != 0 || status != 0).then_some(status == 0)
+}
+
+fn check(call: &str, status: c_int) -> Result<()> {
+    if status == 0 { Ok(()) } else { Err(Error::bootstrap(format!("{call} gave error {status}"))) }
 }
 
 fn check_usable() -> Result<()> {

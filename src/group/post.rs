@@ -24,7 +24,8 @@ pub(super) struct Post {
     pub(super) rank: usize,
 }
 
-impl Transport for Post {
+// SAFETY: each route is a queue of whole copies.
+unsafe impl Transport for Post {
     unsafe fn start(
         &mut self,
         channel: usize,

@@ -83,10 +83,10 @@ impl Bootstrap for ThreadGroup {
         }
 
         let error = if meeting.departed.is_empty() {
-            let missing = (0..self.size).filter(|&rank| meeting.arrived[rank].is_none()).collect();
-            Error::Absent { missing, waited: Some(self.timeout) }
+            let missing = (0..self.size).filter(|&rank| meeting.arrived[rank].is_none());
+            Error::absent(missing, Some(self.timeout))
         } else {
-            Error::Absent { missing: meeting.departed.clone(), waited: None }
+            Error::absent(meeting.departed.clone(), None)
         };
         changed.notify_all();
         Err(meeting.broken.get_or_insert(error).clone())

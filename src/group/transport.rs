@@ -20,13 +20,18 @@ pub struct Message {
 
 /// Point-to-point messages between the ranks of a group, from
 /// [`Bootstrap::transport`](super::Bootstrap::transport). A buffer keeps it.
-pub trait Transport: Send {
+///
+/// # Safety
+/// Some of the bytes become addresses on arrival. So once [`Transfer::wait`] has left a peer out,
+/// each receive from it must hold exactly what the matching send held. `wait` must name only peers
+/// of its own messages, and no memory but theirs may be written.
+pub unsafe trait Transport: Send {
     /// Whether messages may lie in GPU memory. If not, the buffer stages them in pinned memory.
     fn reaches_gpu_memory(&self) -> bool {
         false
     }
 
-    /// Starts some sends and receives, and waits for none. On each `channel`, which is 0 or 1, one
+    /// Starts some sends and receives, and waits for none. On each `channel`, a small number, one
     /// rank's sends meet another's receives in the order in which they were started.
     ///
     /// # Safety
@@ -39,8 +44,10 @@ pub trait Transport: Send {
         receives: &[Message],
     ) -> Result<Box<dyn Transfer>>;
 
-    /// Releases what dropping cannot. Collective.
-    fn close(&mut self) {}
+    /// Releases what dropping cannot. Collective, and called at most once.
+    fn close(&mut self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// Messages that were started together.

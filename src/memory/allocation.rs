@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::descriptor::Descriptor;
-use super::segment::{Extent, Holding, Segment, SegmentId, Serial, View};
+use super::segment::{Extent, Holding, Segment, SegmentId, Serial, Span};
 use super::{Export, HandleKind, Location, MemoryKind, export, host};
 use crate::driver::{Access, Device, Physical, Place, Pointer, ShareableType};
 use crate::{Error, Result};
@@ -50,12 +50,12 @@ impl Allocation {
 
     /// Where it starts in this process.
     pub fn address(&self) -> u64 {
-        self.0.view.address
+        self.0.span.address
     }
 
     /// Its size after rounding.
     pub fn bytes(&self) -> usize {
-        self.0.view.bytes
+        self.0.span.bytes
     }
 
     /// What to send to an importer.
@@ -109,12 +109,12 @@ impl<'a> Recipe<'a> {
     }
 
     /// Maps new memory at `extent`, reserving its space if this is the first segment.
-    pub(super) fn allocate(self, extent: Extent) -> Result<View> {
+    pub(super) fn allocate(self, extent: Extent) -> Result<Span> {
         let own = Holding::own(self.location)?;
         let mut segment =
             self.create(own, extent).map_err(|e| self.location.explain(Some(self.kind), e))?;
         segment.exportable = vec![self.kind];
-        segment.publish(own).map(View::whole)
+        segment.publish(own).map(Span::whole)
     }
 
     fn create(self, own: Holding, extent: Extent) -> Result<Segment> {

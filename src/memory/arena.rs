@@ -4,31 +4,32 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use super::segment::View;
+use super::segment::Span;
 use crate::error::lock;
 use crate::{Error, Result};
 
-pub(super) const ALIGNMENT: usize = 512;
+/// Every block starts at a multiple of this.
+pub(crate) const ALIGNMENT: usize = 512;
 
 /// A rank's own memory, and which of it is in use.
 #[derive(Default)]
 pub(super) struct Arena {
     /// In address order, one for the first mapping and one for each growth.
-    parts: Vec<View>,
+    parts: Vec<Span>,
     /// The start and end of each free range. No two are adjacent.
     free: BTreeMap<usize, usize>,
     bytes: usize,
 }
 
 impl Arena {
-    pub(super) fn push(&mut self, part: View) {
+    pub(super) fn push(&mut self, part: Span) {
         let start = self.bytes;
         self.bytes += part.bytes;
         self.parts.push(part);
         self.give_back(start, self.bytes);
     }
 
-    pub(super) fn first(&self) -> Option<&View> {
+    pub(super) fn first(&self) -> Option<&Span> {
         self.parts.first()
     }
 
@@ -43,7 +44,7 @@ impl Arena {
     }
 
     /// Removes the parts after the first `keep`, which is at least [`Self::parts_in_use`].
-    pub(super) fn truncate(&mut self, keep: usize) -> Vec<View> {
+    pub(super) fn truncate(&mut self, keep: usize) -> Vec<Span> {
         let tail = self.free_tail();
         let removed = self.parts.split_off(keep.min(self.parts.len()));
         self.bytes -= removed.iter().map(|part| part.bytes).sum::<usize>();
@@ -101,13 +102,13 @@ pub struct HeapBlock {
     base: u64,
     offset: usize,
     end: usize,
-    len: usize,
+    bytes: usize,
 }
 
 impl HeapBlock {
-    pub(super) fn take(arena: &Arc<Mutex<Arena>>, base: u64, len: usize) -> Result<Self> {
-        let (offset, end) = lock(arena).take(len)?;
-        Ok(Self { arena: arena.clone(), base, offset, end, len })
+    pub(super) fn take(arena: &Arc<Mutex<Arena>>, base: u64, bytes: usize) -> Result<Self> {
+        let (offset, end) = lock(arena).take(bytes)?;
+        Ok(Self { arena: arena.clone(), base, offset, end, bytes })
     }
 
     /// Where it starts in this process. A multiple of 512.
@@ -120,14 +121,9 @@ impl HeapBlock {
         self.offset
     }
 
-    /// The size that was asked for, in bytes.
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// Whether it has no bytes, and so takes no room.
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
+    /// The size that was asked for. A block of no bytes takes no room.
+    pub fn bytes(&self) -> usize {
+        self.bytes
     }
 }
 
@@ -139,6 +135,6 @@ impl Drop for HeapBlock {
 
 impl fmt::Debug for HeapBlock {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "HeapBlock({} bytes at offset {})", self.len, self.offset)
+        write!(f, "HeapBlock({} bytes at offset {})", self.bytes, self.offset)
     }
 }

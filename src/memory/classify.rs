@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use super::cache::{Cached, Shared};
 use super::segment::{
-    Backing, Extent, Holding, PoolKey, Segment, SegmentId, Serial, SharedPool, View,
+    Backing, Extent, Holding, PoolKey, Segment, SegmentId, Serial, SharedPool, Span,
 };
 use super::{HandleKind, Location, MemoryKind, offset_within};
 use crate::driver::{Device, HandleTypes, Physical, Place, PointerAttributes, Pool};
@@ -16,21 +16,21 @@ impl Location {
         match self {
             Self::Cuda(device) => Ok(Inspected::at(device, address)?.kind),
             Self::Host => {
-                let known = known_view(self, address, 1)?;
-                Ok(known.map_or(MemoryKind::Private, |view| view.first().id.kind))
+                let known = known_span(self, address, 1)?;
+                Ok(known.map_or(MemoryKind::Private, |span| span.first().id.kind))
             }
         }
     }
 }
 
 /// The segments behind a range. Memory that the library does not own stays the caller's to free.
-pub(super) fn borrow(location: &Location, address: u64, bytes: usize) -> Result<View> {
+pub(super) fn borrow(location: &Location, address: u64, bytes: usize) -> Result<Span> {
     if address == 0 || bytes == 0 || address.checked_add(bytes as u64).is_none() {
         let cause = format!("{bytes} bytes at {address:#x} are not a range of memory");
         return Err(Error::invalid(cause, "give the address and size of at least one byte"));
     }
-    if let Some(view) = known_view(location, address, bytes)? {
-        return Ok(view);
+    if let Some(span) = known_span(location, address, bytes)? {
+        return Ok(span);
     }
     let own = Holding::own(location)?;
     let segments = match location {
@@ -41,11 +41,11 @@ pub(super) fn borrow(location: &Location, address: u64, bytes: usize) -> Result<
             vec![Segment::new(id, address, Backing::Private, Vec::new()).publish(own)?]
         }
     };
-    Ok(View { address, bytes, segments })
+    Ok(Span { address, bytes, segments })
 }
 
 /// The range, if this process's live segments cover it. Peers then reuse their mappings of those.
-fn known_view(location: &Location, address: u64, bytes: usize) -> Result<Option<View>> {
+fn known_span(location: &Location, address: u64, bytes: usize) -> Result<Option<Span>> {
     let (own, end) = (Holding::own(location)?, address.saturating_add(bytes as u64));
     // Private memory may since have become something else, and has no handle to reuse.
     let wanted = |kind| match location {
@@ -64,7 +64,7 @@ fn known_view(location: &Location, address: u64, bytes: usize) -> Result<Option<
     {
         let covers = run[0].address <= address && run.iter().any(|last| end <= end_of(last));
         if covers && are_current(location, run)? {
-            return Ok(Some(View { address, bytes, segments: run.to_vec() }));
+            return Ok(Some(Span { address, bytes, segments: run.to_vec() }));
         }
     }
     Ok(None)

@@ -3,14 +3,16 @@
 //! The bytes are a tag, a version and a [`Manifest`]. File descriptors travel beside them, one for
 //! each segment in address order. Decoding has no side effects.
 
+use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
-use super::segment::{Handle, SegmentId, Serial, View};
+use super::segment::{Handle, SegmentId, Serial, Span};
 use super::topology::Endpoint;
 use super::{DeviceUuid, HandleKind, MemoryKind};
 use crate::driver::{Opaque, Shareable};
@@ -33,7 +35,7 @@ pub struct Descriptor {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Manifest {
     pub exporter: Endpoint,
-    pub peers: Vec<DeviceUuid>,
+    pub peers: Vec<Uuid>,
     /// Where the range starts in the segments' space.
     pub offset: usize,
     pub bytes: usize,
@@ -85,28 +87,30 @@ impl Manifest {
         })
     }
 
-    fn is_consistent(&self) -> bool {
+    /// What [`map`](super::import::map) relies on.
+    pub(super) fn is_consistent(&self) -> bool {
         let (Some(first), Some(last)) = (self.segments.first(), self.segments.last()) else {
             return false;
         };
         let (first, last) = (first.extent, last.extent);
-        let fits =
-            |offset: usize, bytes, limit| offset.checked_add(bytes).is_some_and(|end| end <= limit);
+        let fits = |offset: usize, bytes, limit| {
+            bytes > 0 && offset.checked_add(bytes).is_some_and(|end| end <= limit)
+        };
         let in_space = |SegmentId { extent, .. }: &SegmentId| {
-            (extent.space, extent.span) == (first.space, first.span)
-                && fits(extent.offset, extent.bytes, extent.span)
+            (extent.space, extent.room) == (first.space, first.room)
+                && fits(extent.offset, extent.bytes, extent.room)
         };
         self.segments.iter().all(in_space)
             && self.segments.windows(2).all(|pair| pair[0].extent.end() == pair[1].extent.offset)
             && first.offset <= self.offset
             && fits(self.offset, self.bytes, last.end())
-            && self.handles.len() == self.segments.len()
+            && (self.handles.is_empty() || self.handles.len() == self.segments.len())
             && self.handles.iter().all(|handle| Some(handle.kind()) == self.handle_kind())
     }
 }
 
 impl Descriptor {
-    pub(super) fn new(exporter: Endpoint, view: &View, handles: Vec<Handle>) -> Self {
+    pub(super) fn new(exporter: Endpoint, span: &Span, handles: Vec<Handle>) -> Self {
         let mut fds = Vec::new();
         let mut split = |shareable| match shareable {
             Shareable::Fabric(bytes) => Some(bytes),
@@ -125,9 +129,9 @@ impl Descriptor {
         let manifest = Manifest {
             exporter,
             peers: Vec::new(),
-            offset: (view.address - view.first().origin()) as usize,
-            bytes: view.bytes,
-            segments: view.segments.iter().map(|segment| segment.id).collect(),
+            offset: (span.address - span.first().origin()) as usize,
+            bytes: span.bytes,
+            segments: span.segments.iter().map(|segment| segment.id).collect(),
             handles: handles.into_iter().map(to_wire).collect(),
         };
         Self { manifest, fds }
@@ -152,14 +156,14 @@ impl Descriptor {
     /// The GPU that holds the memory, or `None` for host memory. The importer need not see it.
     pub fn owner(&self) -> Option<DeviceUuid> {
         let on_host = matches!(self.memory_kind(), MemoryKind::HostNuma { .. });
-        self.manifest.exporter.device.filter(|_| !on_host)
+        self.manifest.exporter.device.filter(|_| !on_host).map(DeviceUuid)
     }
 
     /// A copy that asks the importer to grant access to these GPUs as well as to its own.
     /// The importer must see them all.
     pub fn with_peers(&self, peers: impl IntoIterator<Item = DeviceUuid>) -> Self {
         let mut copy = self.clone();
-        copy.manifest.peers = peers.into_iter().collect();
+        copy.manifest.peers = peers.into_iter().map(|peer| peer.0).collect();
         copy
     }
 
@@ -186,7 +190,10 @@ impl Descriptor {
     /// Receives what [`Self::send`] sent, and reads nothing beyond it.
     pub fn receive(socket: &UnixStream, timeout: Duration) -> Result<Self> {
         let received = Channel::new(socket, timeout).receive();
-        let (bytes, fds) = received.map_err(Error::os("receiving a memory descriptor"))?;
+        let (bytes, fds) = received.map_err(|error| match error.kind() {
+            ErrorKind::InvalidData => inconsistent(),
+            _ => Error::os("receiving a memory descriptor")(error),
+        })?;
         Self::decode(&bytes, fds)
     }
 
@@ -206,7 +213,8 @@ impl Descriptor {
             Some([VERSION, body @ ..]) => match postcard::from_bytes(body) {
                 Err(postcard::Error::DeserializeUnexpectedEnd) => return cut_short(),
                 manifest => {
-                    manifest.ok().filter(Manifest::is_consistent).ok_or_else(inconsistent)?
+                    let is_whole = |it: &Manifest| it.is_consistent() && !it.handles.is_empty();
+                    manifest.ok().filter(is_whole).ok_or_else(inconsistent)?
                 }
             },
             Some([version, ..]) => {

@@ -1,15 +1,16 @@
 //! The collective steps: meet, choose a handle kind, swap memory, and let it go.
 
 use std::sync::Arc;
-use std::thread;
 use std::time::Duration;
+use std::{mem, thread};
 
 use serde::{Deserialize, Serialize};
 
+use super::cohort::Cohort;
 use super::descriptor::{Descriptor, Manifest, inconsistent};
-use super::segment::View;
+use super::segment::Span;
 use super::topology::{Domains, Endpoint, limit_of};
-use super::{Access, HandleKind, Location, Topology, export, import};
+use super::{Access, HandleKind, Location, MemoryKind, Topology, export, import};
 use crate::driver::first_release_error;
 use crate::group::fd_server::{FdServer, Ticket};
 use crate::group::{Bootstrap, Failure, agree, compare, gather, vote};
@@ -19,7 +20,7 @@ use crate::{Error, Result};
 pub(super) type Attempt<T> = Result<Result<T, Failure>>;
 
 /// Each rank's memory, where this process has mapped it.
-pub(super) type Views = Vec<Option<View>>;
+pub(super) type Spans = Vec<Option<Span>>;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Offer {
@@ -29,6 +30,7 @@ pub(super) struct Offer {
 
 /// One rank's knowledge of the others.
 pub(super) struct Roster {
+    pub cohort: Cohort,
     pub rank: usize,
     pub ranks: Vec<Endpoint>,
     pub location: Location,
@@ -44,29 +46,17 @@ impl Roster {
         timeout: Duration,
     ) -> Result<Self> {
         let settings = vec![
-            ("FerroEP version", env!("CARGO_PKG_VERSION").into()),
             ("location", location.device().map_or("host", |_| "cuda").into()),
             ("topology", topology.to_string()),
         ];
-        compare(group, settings)?;
+        compare(group, "comparing places", settings)?;
         let mut ranks = gather(group, "meeting the ranks", Endpoint::new(location, false))?;
         if ranks.iter().any(|rank| rank.identity.host != ranks[0].identity.host) {
             ranks = gather(group, "finding NVLink cliques", Endpoint::new(location, true))?;
         }
         let node_size = topology.node_size(ranks.len())?;
-        Ok(Self { rank: group.rank(), ranks, location: location.clone(), node_size, timeout })
-    }
-
-    /// Starts a later collective call. A wrong group is an error on all of its ranks.
-    pub(super) fn check(&self, group: &dyn Bootstrap) -> Result<()> {
-        let (ours, theirs) = ((self.rank, self.ranks.len()), (group.rank(), group.size()));
-        if ours == theirs {
-            return Ok(());
-        }
-        Err(Error::invalid(
-            format!("the memory has (rank, size) {ours:?} but the group has {theirs:?}"),
-            "pass the group that created it",
-        ))
+        let (cohort, rank, location) = (Cohort::new(group)?, group.rank(), location.clone());
+        Ok(Self { cohort, rank, ranks, location, node_size, timeout })
     }
 
     pub(super) fn domains(&self, kind: HandleKind) -> Domains {
@@ -78,6 +68,16 @@ impl Roster {
         let process = |rank: usize| self.ranks[rank].identity.process;
         (0..self.ranks.len())
             .any(|peer| domains.joins(self.rank, peer) && process(peer) != process(self.rank))
+    }
+
+    /// For when the ranks cannot agree that their imports are closed. Freeing legacy memory under
+    /// an importer is undefined, so the library's own is leaked. Mappings keep other kinds alive.
+    pub(super) fn abandon(&self, domains: &Domains, own: &Span) {
+        let is_ours = own.first().buffer_id.is_none();
+        if is_ours && own.first().id.kind == MemoryKind::Legacy && self.crosses_processes(domains) {
+            tracing::warn!(own.bytes, "memory on legacy handles was not closed; leaking it");
+            mem::forget(own.clone());
+        }
     }
 
     /// Tries each kind, the farthest-reaching first, until one works on all ranks.
@@ -102,7 +102,13 @@ impl Roster {
                 Ok(value) => {
                     if self.rank == 0 {
                         let (ranks, domains) = (self.ranks.len(), domains.count());
-                        tracing::info!(ranks, domains, "sharing memory by {kind} handle");
+                        let passed_over = (!attempts.is_empty()).then(|| attempts.join(" | "));
+                        tracing::info!(
+                            ranks,
+                            domains,
+                            passed_over,
+                            "sharing memory by {kind} handle"
+                        );
                     }
                     return Ok((kind, domains, value));
                 }
@@ -130,19 +136,21 @@ impl Roster {
         format!("rank {rank} ({})", self.ranks[rank])
     }
 
-    pub(super) fn describe(&self, view: &View, kind: Option<HandleKind>) -> Result<Descriptor> {
-        export::describe(&self.location, self.ranks[self.rank].clone(), view, kind)
+    pub(super) fn describe(&self, span: &Span, kind: Option<HandleKind>) -> Result<Descriptor> {
+        export::describe(&self.location, self.ranks[self.rank].clone(), span, kind)
     }
 
     /// Maps the memory that the ranks of this rank's domain offer, its own included.
     ///
-    /// After a failure no rank holds an import, so each may free what it offered.
+    /// What a rank offers, or its lack of an offer, must be `expected`. After a failure no rank
+    /// holds an import, so each may free what it offered.
     pub(super) fn swap(
         &self,
         group: &dyn Bootstrap,
         domains: &Domains,
         mine: Result<Option<Descriptor>>,
-    ) -> Attempt<Views> {
+        expected: impl Fn(usize, Option<&Span>) -> bool,
+    ) -> Attempt<Spans> {
         let mine = mine.and_then(|mine| match &mine {
             Some(own) if !self.crosses_processes(domains) => {
                 own.prove_importable(&self.location).map(|()| mine)
@@ -151,15 +159,18 @@ impl Roster {
         });
         self.with_offers(group, mine, |offers| {
             let import = |(peer, offer): (usize, &Option<Offer>)| {
-                let offer = offer.as_ref().filter(|_| domains.joins(self.rank, peer));
-                offer.map(|offer| self.import(peer, offer)).transpose()
+                if !domains.joins(self.rank, peer) {
+                    return Ok(None);
+                }
+                let span = offer.as_ref().map(|offer| self.import(peer, offer)).transpose()?;
+                expected(peer, span.as_ref()).then_some(span).ok_or_else(inconsistent)
             };
-            let views: Result<Views> = offers.iter().enumerate().map(import).collect();
-            let outcome = views.as_ref().map(drop).map_err(Error::clone);
+            let spans: Result<Spans> = offers.iter().enumerate().map(import).collect();
+            let outcome = spans.as_ref().map(drop).map_err(Error::clone);
             match vote(group, "importing memory", outcome)? {
-                Ok(_) => views.map(Ok),
+                Ok(_) => spans.map(Ok),
                 Err(failure) => {
-                    drop(views);
+                    drop(spans);
                     agree(group, "undoing imports", Ok(Err(failure)))
                 }
             }
@@ -194,7 +205,10 @@ impl Roster {
     }
 
     /// Fetches file descriptors only if this process has yet to map the memory.
-    pub(super) fn import(&self, peer: usize, offer: &Offer) -> Result<View> {
+    pub(super) fn import(&self, peer: usize, offer: &Offer) -> Result<Span> {
+        if !offer.manifest.is_consistent() {
+            return Err(inconsistent());
+        }
         let mut fetched = Vec::new();
         let fd = |index: usize| {
             if let Some(ticket) = offer.ticket.filter(|_| fetched.is_empty()) {
@@ -208,9 +222,13 @@ impl Roster {
 }
 
 /// Drops every rank's imports, and only then anyone's own memory. All ranks must have stopped
-/// using both.
-pub(super) fn release<I, O>(group: &dyn Bootstrap, imports: I, own: O) -> Result<()> {
+/// using both. If the group breaks before that is known, `own` is not called.
+pub(super) fn release<I, O>(
+    group: &dyn Bootstrap,
+    imports: I,
+    own: impl FnOnce() -> O,
+) -> Result<()> {
     let unmapped = vote(group, "closing imports", first_release_error(|| drop(imports)))?;
-    let freed = agree(group, "freeing memory", first_release_error(|| drop(own)));
+    let freed = agree(group, "freeing memory", first_release_error(|| drop(own())));
     unmapped.map_err(Error::from).and(freed)
 }

@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use super::descriptor::Descriptor;
-use super::segment::{Backing, Handle, Segment, View};
+use super::segment::{Backing, Handle, Segment, Span};
 use super::topology::Endpoint;
 use super::{HandleKind, Location, classify};
 use crate::driver::{Shareable, first_release_error};
@@ -14,7 +14,7 @@ use crate::{Error, Result};
 #[derive(Debug)]
 pub struct Export {
     descriptor: Descriptor,
-    pub(super) view: View,
+    pub(super) span: Span,
 }
 
 impl Export {
@@ -33,14 +33,14 @@ impl Export {
         bytes: usize,
         handle: Option<HandleKind>,
     ) -> Result<Self> {
-        let view = classify::borrow(location, address, bytes)?;
-        let kinds = permitted(&view, &handle.map_or(HandleKind::ALL.into(), |kind| vec![kind]))?;
-        first_that_works(&kinds, |kind| Self::of(location, view.clone(), kind))
+        let span = classify::borrow(location, address, bytes)?;
+        let kinds = permitted(&span, &handle.map_or(HandleKind::ALL.into(), |kind| vec![kind]))?;
+        first_that_works(&kinds, |kind| Self::of(location, span.clone(), kind))
     }
 
-    pub(super) fn of(location: &Location, view: View, kind: HandleKind) -> Result<Self> {
+    pub(super) fn of(location: &Location, span: Span, kind: HandleKind) -> Result<Self> {
         let exporter = Endpoint::new(location, kind == HandleKind::Fabric)?;
-        Ok(Self { descriptor: describe(location, exporter, &view, Some(kind))?, view })
+        Ok(Self { descriptor: describe(location, exporter, &span, Some(kind))?, span })
     }
 
     /// What to send to an importer.
@@ -55,8 +55,8 @@ impl Export {
 }
 
 /// Those of `wanted` that the memory permits, or the reason why there is none.
-pub(super) fn permitted(view: &View, wanted: &[HandleKind]) -> Result<Vec<HandleKind>> {
-    let exportable = view.exportable();
+pub(super) fn permitted(span: &Span, wanted: &[HandleKind]) -> Result<Vec<HandleKind>> {
+    let exportable = span.exportable();
     let usable: Vec<_> = wanted.iter().copied().filter(|kind| exportable.contains(kind)).collect();
     if !usable.is_empty() {
         return Ok(usable);
@@ -64,7 +64,7 @@ pub(super) fn permitted(view: &View, wanted: &[HandleKind]) -> Result<Vec<Handle
     let names = |kinds: &[HandleKind]| {
         kinds.iter().map(HandleKind::to_string).collect::<Vec<_>>().join(" or ")
     };
-    let memory = view.first().id.kind;
+    let memory = span.first().id.kind;
     let reason = if exportable.is_empty() {
         format!(
             "it is {memory} that has no handle for another process; create it (or its pool) with \
@@ -74,8 +74,8 @@ pub(super) fn permitted(view: &View, wanted: &[HandleKind]) -> Result<Vec<Handle
         let (has, needs) = (names(&exportable), names(wanted));
         format!("it is {memory} with {has} handles, not {needs}; allocate it for the kind needed")
     };
-    tracing::debug!(view.address, reason, "memory is not shareable");
-    Err(Error::NotShareable { address: view.address, reason })
+    tracing::debug!(span.address, reason, "memory is not shareable");
+    Err(Error::NotShareable { address: span.address, reason })
 }
 
 /// Any failure but lack of memory means that a kind is unsupported. No verdict is remembered.
@@ -100,20 +100,20 @@ pub(super) fn first_that_works<T>(
 pub(super) fn describe(
     location: &Location,
     exporter: Endpoint,
-    view: &View,
+    span: &Span,
     kind: Option<HandleKind>,
 ) -> Result<Descriptor> {
     let handles = match kind {
         None => Vec::new(),
         Some(kind) => {
-            permitted(view, &[kind])?;
+            permitted(span, &[kind])?;
             let export =
                 |segment: &Segment| once(&segment.exported, kind, || handle(segment, kind));
-            let handles: Result<_> = view.segments.iter().map(|each| export(each)).collect();
+            let handles: Result<_> = span.segments.iter().map(|each| export(each)).collect();
             handles.map_err(|error| location.explain(Some(kind), error))?
         }
     };
-    Ok(Descriptor::new(exporter, view, handles))
+    Ok(Descriptor::new(exporter, span, handles))
 }
 
 fn handle(segment: &Segment, kind: HandleKind) -> Result<Handle> {

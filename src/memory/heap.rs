@@ -4,10 +4,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fmt, mem};
 
+use uuid::Uuid;
+
 use super::allocation::{Recipe, round_up};
 use super::arena::{ALIGNMENT, Arena, HeapBlock};
-use super::exchange::{self, Attempt, Roster, Views};
-use super::segment::{Extent, View};
+use super::exchange::{self, Attempt, Roster, Spans};
+use super::segment::{Extent, Span};
 use super::topology::Domains;
 use super::{HandleKind, Location, Topology, classify, offset_within};
 use crate::error::lock;
@@ -46,6 +48,7 @@ impl HeapOptions {
     fn meet(&self, group: &dyn Bootstrap, location: &Location, over: bool) -> Result<Roster> {
         compare(
             group,
+            "comparing heap options",
             vec![
                 ("memory", if over { "the caller's" } else { "allocated" }.to_string()),
                 ("bytes", self.bytes.to_string()),
@@ -75,7 +78,7 @@ pub struct SymmetricHeap {
     /// The size of one granule, unless the heap cannot grow.
     granularity: Option<usize>,
     /// All ranks' memory: one entry for the first mapping and one for each growth.
-    mapped: Vec<Views>,
+    mapped: Vec<Spans>,
     arena: Arc<Mutex<Arena>>,
 }
 
@@ -88,7 +91,7 @@ impl SymmetricHeap {
             let cause = format!("the heap's {bytes} bytes exceed its max_bytes of {limit}");
             return Err(Error::invalid(cause, "raise max_bytes"));
         }
-        let (kind, domains, (own, views, granularity)) =
+        let (kind, domains, (own, spans, granularity)) =
             roster.choose(options.handle, |kind, domains| {
                 let recipe = Recipe::new(location, kind);
                 let granularity = match vote(group, "sizing the heap", recipe.granularity())? {
@@ -96,12 +99,12 @@ impl SymmetricHeap {
                     Err(failure) => return Ok(Err(failure)),
                 };
                 let growth = (kind != HandleKind::Legacy).then_some(granularity);
-                let span = round_up(growth.map_or(bytes, |_| limit), granularity)?;
-                let own = recipe.allocate(Extent::first(round_up(bytes, granularity)?, span));
-                let shared = share(group, &roster, domains, Some(kind), own)?;
-                Ok(shared.map(|(own, views)| (own, views, growth)))
+                let room = round_up(growth.map_or(bytes, |_| limit), granularity)?;
+                let own = recipe.allocate(Extent::first(round_up(bytes, granularity)?, room));
+                let shared = share(group, &roster, domains, Some(kind), own, &[])?;
+                Ok(shared.map(|(own, spans)| (own, spans, growth)))
             })?;
-        Ok(Self::assemble(roster, domains, kind, granularity, own, views))
+        Ok(Self::assemble(roster, domains, kind, granularity, own, spans))
     }
 
     /// Makes a heap of `options.bytes` of the caller's memory at `address`. Collective.
@@ -127,11 +130,11 @@ impl SymmetricHeap {
             Err(Error::invalid(cause, format!("make both multiples of {ALIGNMENT}")))
         };
         let own = agree(group, "inspecting the caller's memory", own)?;
-        let (kind, domains, (own, views)) = roster.choose(options.handle, |kind, domains| {
+        let (kind, domains, (own, spans)) = roster.choose(options.handle, |kind, domains| {
             let needs_handle = roster.crosses_processes(domains) || !own.exportable().is_empty();
-            share(group, &roster, domains, needs_handle.then_some(kind), Ok(own.clone()))
+            share(group, &roster, domains, needs_handle.then_some(kind), Ok(own.clone()), &[])
         })?;
-        Ok(Self::assemble(roster, domains, kind, None, own, views))
+        Ok(Self::assemble(roster, domains, kind, None, own, spans))
     }
 
     fn assemble(
@@ -139,11 +142,11 @@ impl SymmetricHeap {
         domains: Domains,
         kind: HandleKind,
         granularity: Option<usize>,
-        own: View,
-        views: Views,
+        own: Span,
+        spans: Spans,
     ) -> Self {
-        let bases = views.iter().map(|view| view.as_ref().map(|view| view.address)).collect();
-        let (base, bytes, mapped) = (own.address, own.bytes, vec![views]);
+        let bases = spans.iter().map(|span| span.as_ref().map(|span| span.address)).collect();
+        let (base, bytes, mapped) = (own.address, own.bytes, vec![spans]);
         let mut arena = Arena::default();
         arena.push(own);
         let arena = Arc::new(Mutex::new(arena));
@@ -154,31 +157,35 @@ impl SymmetricHeap {
     ///
     /// After a failure the heap is as it was. A heap on legacy handles cannot grow.
     pub fn grow(&mut self, group: &dyn Bootstrap, extra_bytes: usize) -> Result<()> {
-        agree(group, "growing the heap", self.roster.check(group))?;
-        compare(group, vec![("extra_bytes", extra_bytes.to_string())])?;
+        self.check_in(group, "growing the heap")?;
+        compare(group, "comparing growths", vec![("extra_bytes", extra_bytes.to_string())])?;
         if extra_bytes == 0 {
             return Ok(());
         }
         let extent = self.next_extent(extra_bytes)?;
         let own = Recipe::new(self.location(), self.kind).allocate(extent);
-        let (own, views) = share(group, &self.roster, &self.domains, Some(self.kind), own)??;
+        let ends: Vec<_> =
+            self.bases.iter().map(|base| base.map(|base| base + self.bytes as u64)).collect();
+        let (own, spans) = share(group, &self.roster, &self.domains, Some(self.kind), own, &ends)??;
         self.bytes += own.bytes;
-        self.mapped.push(views);
+        self.mapped.push(spans);
         lock(&self.arena).push(own);
         Ok(())
     }
 
     /// Depends only on what is equal on all ranks, so they all fail or none does.
     fn next_extent(&self, extra_bytes: usize) -> Result<Extent> {
-        let first = lock(&self.arena).first().map(|view| view.first().id.extent);
+        let first = lock(&self.arena).first().map(|span| span.first().id.extent);
         let (Some(granularity), Some(first)) = (self.granularity, first) else {
             let cause = "a heap on legacy handles or over the caller's memory cannot grow";
             return Err(Error::invalid(cause, "create it at its full size"));
         };
-        let (offset, bytes, span) = (self.bytes, round_up(extra_bytes, granularity)?, first.span);
-        if bytes > span - offset {
-            let cause = format!("a heap of {offset} bytes cannot grow by {bytes} within {span}");
-            return Err(Error::invalid(cause, "create it with a larger max_bytes"));
+        let (offset, bytes, room) = (self.bytes, round_up(extra_bytes, granularity)?, first.room);
+        if bytes > room - offset {
+            let cause = format!("a heap of {offset} bytes cannot grow by {bytes} within {room}");
+            let remedy =
+                "create it with a larger max_bytes, or its buffer with a larger heap_bytes";
+            return Err(Error::invalid(cause, remedy));
         }
         Ok(Extent { offset, bytes, ..first })
     }
@@ -187,12 +194,15 @@ impl SymmetricHeap {
     ///
     /// No work that touches that memory may be under way.
     pub fn shrink(&mut self, group: &dyn Bootstrap) -> Result<()> {
-        let in_use = self.roster.check(group).map(|()| lock(&self.arena).parts_in_use());
-        let keep = gather(group, "shrinking the heap", in_use)?.into_iter().fold(1, usize::max);
+        self.check_in(group, "shrinking the heap")?;
+        let in_use = lock(&self.arena).parts_in_use();
+        let keep = gather(group, "finding unused memory", Ok(in_use))?
+            .into_iter()
+            .fold(in_use, usize::max);
         let imports = self.mapped.split_off(keep.min(self.mapped.len()));
         let own = lock(&self.arena).truncate(keep);
         self.bytes = lock(&self.arena).bytes();
-        exchange::release(group, imports, own)
+        exchange::release(group, imports, || own)
     }
 
     /// Waits for all ranks, unmaps their memory, and then frees this rank's. Collective.
@@ -200,8 +210,8 @@ impl SymmetricHeap {
     /// Finish this rank's work on the heap first. All is released even if a step fails, and the
     /// first error is returned.
     pub fn close(mut self, group: &dyn Bootstrap) -> Result<()> {
-        agree(group, "closing the heap", self.roster.check(group))?;
-        exchange::release(group, mem::take(&mut self.mapped), mem::take(&mut self.arena))
+        self.check_in(group, "closing the heap")?;
+        exchange::release(group, mem::take(&mut self.mapped), || mem::take(&mut self.arena))
     }
 
     /// Takes `bytes` from this rank's heap. Local, with no driver call.
@@ -233,7 +243,7 @@ impl SymmetricHeap {
     }
 
     /// How many ranks there are, in all memory domains together.
-    pub fn size(&self) -> usize {
+    pub fn ranks(&self) -> usize {
         self.bases.len()
     }
 
@@ -246,33 +256,51 @@ impl SymmetricHeap {
     pub fn handle_kind(&self) -> HandleKind {
         self.kind
     }
+
+    /// Equal on all ranks of this heap, and on no other.
+    pub(crate) fn id(&self) -> Uuid {
+        self.roster.cohort.id
+    }
+
+    /// The lowest rank of each rank's memory domain.
+    pub(crate) fn lowest_ranks(&self) -> &[usize] {
+        &self.domains.0
+    }
+
+    /// Starts a collective call, unless the group is not this heap's or a rank brings another heap.
+    pub(crate) fn check_in(&self, group: &dyn Bootstrap, stage: &'static str) -> Result<()> {
+        self.roster.cohort.check_in(group, stage)
+    }
 }
 
-/// Offers `own` and maps what the others offer.
+/// Offers `own` and maps what the others offer, which must be as large and at any given `places`.
 fn share(
     group: &dyn Bootstrap,
     roster: &Roster,
     domains: &Domains,
     kind: Option<HandleKind>,
-    own: Result<View>,
-) -> Attempt<(View, Views)> {
+    own: Result<Span>,
+    places: &[Option<u64>],
+) -> Attempt<(Span, Spans)> {
     let offer = own.clone().and_then(|own| roster.describe(&own, kind)).map(Some);
-    match roster.swap(group, domains, offer)? {
-        Ok(views) => Ok(Ok((own?, views))),
+    let expected = |rank: usize, theirs: Option<&Span>| {
+        theirs.zip(own.as_ref().ok()).is_some_and(|(theirs, own)| {
+            theirs.bytes == own.bytes
+                && theirs.address.is_multiple_of(ALIGNMENT as u64)
+                && places.get(rank).is_none_or(|&place| place == Some(theirs.address))
+        })
+    };
+    let swapped = roster.swap(group, domains, offer, expected);
+    match swapped.inspect_err(|_| own.iter().for_each(|own| roster.abandon(domains, own)))? {
+        Ok(spans) => Ok(Ok((own?, spans))),
         Err(failure) => Ok(Err(failure)),
     }
 }
 
 impl Drop for SymmetricHeap {
     fn drop(&mut self) {
-        let may_be_imported = self.roster.crosses_processes(&self.domains);
-        if let Some(own) = lock(&self.arena).first()
-            && self.kind == HandleKind::Legacy
-            && own.first().buffer_id.is_none()
-            && may_be_imported
-        {
-            tracing::warn!(own.bytes, "a heap on legacy handles was not closed; leaking it");
-            mem::forget(own.clone());
+        if let Some(own) = lock(&self.arena).first() {
+            self.roster.abandon(&self.domains, own);
         }
     }
 }
@@ -280,6 +308,7 @@ impl Drop for SymmetricHeap {
 impl fmt::Debug for SymmetricHeap {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SymmetricHeap")
+            .field("id", &self.id())
             .field("rank", &self.rank())
             .field("location", self.location())
             .field("handle_kind", &self.kind)

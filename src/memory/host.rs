@@ -69,7 +69,9 @@ impl HostRange {
             let mut mapped = lock(&self.mapped);
             let length = NonZeroUsize::new(bytes).ok_or(Errno::EINVAL)?;
             let end = offset.saturating_add(bytes);
-            if end > self.bytes || bytes as u64 > fstat(file)?.st_size as u64 {
+            // Without the seal its sender could cut the file short, and a load would raise SIGBUS.
+            let sealed = fcntl(file, FcntlArg::F_GET_SEALS)? & SealFlag::F_SEAL_SHRINK.bits() != 0;
+            if !sealed || end > self.bytes || bytes as u64 > fstat(file)?.st_size as u64 {
                 return Err(Errno::EINVAL);
             }
             if mapped.range(..end).next_back().is_some_and(|(_, &taken)| taken > offset) {

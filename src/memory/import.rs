@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex};
 
 use super::cache::Cached;
 use super::descriptor::{Descriptor, Manifest, inconsistent};
-use super::segment::{Backing, Handle, Holding, PoolKey, Segment, SegmentId, SharedPool, View};
+use super::segment::{Backing, Handle, Holding, PoolKey, Segment, SegmentId, SharedPool, Span};
 use super::topology::Endpoint;
-use super::{Access, Device, HandleKind, Location, MemoryKind};
+use super::{Access, Device, DeviceUuid, HandleKind, Location, MemoryKind, offset_within};
 use crate::driver::{Physical, Place, Pointer, Pool, Shareable, first_release_error};
 use crate::{Error, Result};
 
@@ -16,7 +16,7 @@ use crate::{Error, Result};
 /// Imports of one allocation share one mapping, which goes with the last of them. Dropping one is
 /// safe on any thread, during graph capture, and after the CUDA context has gone.
 #[derive(Debug)]
-pub struct Import(View);
+pub struct Import(Span);
 
 impl Import {
     /// Maps the memory, and grants `access` to this location and to the descriptor's extra peers.
@@ -88,7 +88,7 @@ pub(super) fn map(
     manifest: &Manifest,
     access: Access,
     mut fd: impl FnMut(usize) -> Result<Arc<OwnedFd>>,
-) -> Result<View> {
+) -> Result<Span> {
     let (holder, exporter) = (location.identity()?, &manifest.exporter.identity);
     let holding = Holding { holder: holder.process, exporter: exporter.process, access };
     let grantees = grantees(location, manifest)?;
@@ -123,13 +123,13 @@ pub(super) fn map(
         segments.push(map_and_grant().map_err(|error| location.explain(kind, error))?);
     }
     let origin = segments.first().ok_or_else(inconsistent)?.origin();
-    Ok(View { address: origin + manifest.offset as u64, bytes: manifest.bytes, segments })
+    Ok(Span { address: origin + manifest.offset as u64, bytes: manifest.bytes, segments })
 }
 
 /// The importer's own GPU and the extra peers: the only UUIDs that must resolve.
 fn grantees(location: &Location, manifest: &Manifest) -> Result<Vec<Device>> {
     let Some(own) = location.device() else { return Ok(Vec::new()) };
-    let peers = manifest.peers.iter().map(|&uuid| own.sibling(uuid));
+    let peers = manifest.peers.iter().map(|&uuid| own.sibling(DeviceUuid(uuid)));
     std::iter::once(Ok(own.clone())).chain(peers).collect()
 }
 
@@ -156,9 +156,11 @@ fn open(location: &Location, holding: Holding, id: SegmentId, handle: Handle) ->
         (Location::Cuda(device), Vmm | HostNuma { .. }, Handle::Whole(handle)) => {
             Segment::map_vmm(device, holding, id, Physical::import(device, &handle)?)
         }
-        _ if id.extent.bytes != id.extent.span => Err(inconsistent()),
+        _ if id.extent.bytes != id.extent.room => Err(inconsistent()),
         (Location::Cuda(device), Legacy, Handle::Legacy(handle)) => {
-            Ok(Segment::legacy(device, id, Pointer::import_legacy(device, &handle)?))
+            let pointer = Pointer::import_legacy(device, &handle)?;
+            check_holds(device, &pointer, id)?;
+            Ok(Segment::legacy(device, id, pointer))
         }
         (Location::Cuda(device), MemoryKind::Pool, Handle::Pool { serial, pool, pointer }) => {
             let pool =
@@ -168,9 +170,18 @@ fn open(location: &Location, holding: Holding, id: SegmentId, handle: Handle) ->
                     Ok(SharedPool { serial, pool, exported: Mutex::default() })
                 })?;
             let pointer = pool.pool.import_pointer(&pointer)?;
+            check_holds(device, &pointer, id)?;
             let address = pointer.address();
             Ok(Segment::new(id, address, Backing::Pool { _pointer: Some(pointer), pool }, vec![]))
         }
         _ => Err(inconsistent()),
     }
+}
+
+/// These imports take no size, so the driver has not checked the one that the descriptor states.
+fn check_holds(device: &Device, pointer: &Pointer, id: SegmentId) -> Result<()> {
+    let (base, length) = device.allocation_range(pointer.address())?;
+    offset_within(base, length, pointer.address(), id.extent.bytes)
+        .map(drop)
+        .ok_or_else(inconsistent)
 }

@@ -9,7 +9,8 @@ use crate::driver::ShareableType;
 use crate::{Error, Result};
 
 /// How memory is named to another process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum HandleKind {
     /// Bytes that reach every host of an NVLink clique. Needs an IMEX channel.
     Fabric,
@@ -21,7 +22,7 @@ pub enum HandleKind {
 
 impl HandleKind {
     /// Every kind, in order of preference.
-    pub const ALL: [Self; 3] = [Self::Fabric, Self::Fd, Self::Legacy];
+    pub(super) const ALL: [Self; 3] = [Self::Fabric, Self::Fd, Self::Legacy];
 
     pub(super) fn shareable_type(self) -> Option<ShareableType> {
         match self {
@@ -53,7 +54,7 @@ impl FromStr for HandleKind {
 }
 
 /// What an address points to. See [`Location::classify`](super::Location::classify).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum MemoryKind {
     /// From `cuMemAlloc` or `cudaMalloc`. Shared by legacy handle.
@@ -61,6 +62,7 @@ pub enum MemoryKind {
     /// From `cuMemCreate`, on a GPU. Shared by the handle types that it was created for.
     Vmm,
     /// From `cuMemCreate`, on a NUMA node of the host. Shared like [`Self::Vmm`].
+    #[non_exhaustive]
     HostNuma {
         /// The node that holds it.
         node: u32,
@@ -72,6 +74,19 @@ pub enum MemoryKind {
     /// From `cuMemAllocManaged`. Cannot be shared.
     Managed,
     /// Any other address. No other process can map it.
+    Private,
+}
+
+/// How a [`MemoryKind`] travels, which is no part of the public API.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "MemoryKind")]
+pub(super) enum WireKind {
+    Legacy,
+    Vmm,
+    HostNuma { node: u32 },
+    Pool,
+    Memfd,
+    Managed,
     Private,
 }
 

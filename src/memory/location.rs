@@ -2,7 +2,7 @@
 
 use super::HandleKind;
 use crate::driver::{Device, OwnedStream};
-use crate::group::Identity;
+use crate::group::{Bootstrap, Identity, agree, gather};
 use crate::{Error, Result};
 
 /// Where a rank's memory lives, and so who can use its addresses.
@@ -16,6 +16,20 @@ pub enum Location {
 }
 
 impl Location {
+    /// This rank's GPU, or the host if it sees none. Collective.
+    ///
+    /// A rank that gives no `ordinal` takes its turn: the ranks of a host go round its GPUs.
+    pub fn for_rank(group: &dyn Bootstrap, ordinal: Option<usize>) -> Result<Self> {
+        let hosts = gather(group, "finding the hosts", Identity::current().map(|own| own.host))?;
+        let turn =
+            hosts[..group.rank()].iter().filter(|&host| *host == hosts[group.rank()]).count();
+        let chosen = Device::count().and_then(|count| {
+            let ordinal = ordinal.or(turn.checked_rem(count));
+            ordinal.map_or(Ok(Self::Host), |ordinal| Device::open(ordinal).map(Self::Cuda))
+        });
+        agree(group, "choosing a device", chosen)
+    }
+
     /// Copies `bytes` to `address`, and returns once they have landed. Meant for set-up and tests.
     ///
     /// # Safety
@@ -35,6 +49,9 @@ impl Location {
     }
 
     /// A "synchronous" CUDA copy may return before its data lands, so this waits on a stream.
+    ///
+    /// # Safety
+    /// Both ranges must be valid, and nothing else may be writing either.
     unsafe fn copy(&self, to: u64, from: u64, bytes: usize) -> Result<()> {
         match self {
             _ if bytes == 0 => {}

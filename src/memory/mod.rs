@@ -42,6 +42,7 @@ mod allocation;
 mod arena;
 mod cache;
 mod classify;
+mod cohort;
 mod descriptor;
 mod exchange;
 mod export;
@@ -58,6 +59,7 @@ mod tests;
 mod topology;
 
 pub use allocation::Allocation;
+pub(crate) use arena::ALIGNMENT;
 pub use arena::HeapBlock;
 pub use descriptor::Descriptor;
 pub use export::Export;
@@ -69,7 +71,7 @@ pub use reachability::Reachability;
 pub use registration::Registration;
 pub use topology::Topology;
 
-pub use crate::driver::{Access, Clique, Device, DeviceUuid, Imex};
+pub use crate::driver::{Access, Device, DeviceInfo, DeviceUuid, Imex};
 
 /// Where `address..address + bytes` starts within `base..base + length`, if it lies inside.
 fn offset_within(base: u64, length: usize, address: u64, bytes: usize) -> Option<usize> {

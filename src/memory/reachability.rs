@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use super::allocation::Recipe;
+use super::descriptor::inconsistent;
 use super::exchange::{Offer, Roster};
-use super::segment::{Extent, View};
+use super::segment::{Extent, Span};
 use super::topology::limit_of;
 use super::{Descriptor, HandleKind, Location, Topology};
 use crate::group::{Bootstrap, gather};
@@ -16,6 +17,7 @@ type Outcomes = Vec<Vec<Result<(), String>>>;
 /// Which ranks can map each other's memory, by which kinds of handle, and why not.
 #[derive(Clone, Debug)]
 pub struct Reachability {
+    names: Vec<String>,
     trials: Vec<(HandleKind, Outcomes)>,
 }
 
@@ -28,7 +30,7 @@ impl Reachability {
         let roster = Roster::meet(group, location, Topology::Real, timeout)?;
         let trial = |kind| Ok((kind, try_kind(group, &roster, kind)?));
         let trials = location.handle_kinds(None)?.into_iter().map(trial).collect::<Result<_>>()?;
-        Ok(Self { trials })
+        Ok(Self { names: (0..group.size()).map(|rank| roster.name(rank)).collect(), trials })
     }
 
     /// The kinds that were tried: all of them on a GPU, and fd on the host.
@@ -36,15 +38,21 @@ impl Reachability {
         self.trials.iter().map(|&(kind, _)| kind)
     }
 
-    /// Whether `importer` read the memory of `exporter`, or else the cause and remedy.
+    /// Whether `importer` read the memory of `exporter`. If not, [`Error::Unreachable`] has the
+    /// cause and remedy. For equal ranks, whether that rank can allocate and export at all.
     ///
-    /// For equal ranks, whether that rank can allocate and export at all.
-    pub fn check(&self, kind: HandleKind, importer: usize, exporter: usize) -> Result<(), &str> {
+    /// A kind or rank that was no part of the survey gives [`Error::Invalid`].
+    pub fn check(&self, kind: HandleKind, importer: usize, exporter: usize) -> Result<()> {
         let trial = self.trials.iter().find(|&&(tried, _)| tried == kind);
-        match trial.and_then(|(_, outcomes)| outcomes.get(importer)?.get(exporter)) {
-            Some(outcome) => outcome.as_ref().copied().map_err(String::as_str),
-            None => Err("not part of this survey"),
-        }
+        let outcome = trial.and_then(|(_, outcomes)| outcomes.get(importer)?.get(exporter));
+        let (Some(outcome), Some(owner)) = (outcome, self.names.get(exporter)) else {
+            return Err(Error::invalid(
+                format!("{kind} handles were not tried from rank {importer} to rank {exporter}"),
+                "ask about one of kinds(), and ranks of the group",
+            ));
+        };
+        let (importer, exporter) = (self.names[importer].clone(), owner.clone());
+        outcome.clone().map_err(|cause| Error::Unreachable { importer, exporter, cause })
     }
 }
 
@@ -57,36 +65,44 @@ fn try_kind(group: &dyn Bootstrap, roster: &Roster, kind: HandleKind) -> Result<
             Err(format!("{kind} handles stay within {}", limit_of(kind)))
         }
         (_, None) => Err(format!("rank {peer} has no {kind} handle to offer")),
-        (_, Some(offer)) => read_mark(roster, peer, offer).map_err(|error| error.to_string()),
+        (_, Some(offer)) => read_mark(roster, peer, offer).map_err(|error| match error {
+            Error::Unreachable { cause, .. } => cause,
+            other => other.to_string(),
+        }),
     };
     let offer = own.as_ref().ok().map(|(_, descriptor)| descriptor.clone());
     // Each import is dropped before the gather, and so before its owner frees the memory.
-    Ok(roster.with_offers(group, Ok(offer), |offers| {
+    let surveyed = roster.with_offers(group, Ok(offer), |offers| {
         let outcomes: Vec<_> = offers.iter().enumerate().map(outcome).collect();
         gather(group, "surveying the ranks", Ok(outcomes)).map(Ok)
-    })??)
+    });
+    Ok(surveyed
+        .inspect_err(|_| own.iter().for_each(|(own, _)| roster.abandon(&domains, own)))??)
 }
 
 fn mark(rank: usize) -> [u8; 8] {
     (!(rank as u64)).to_le_bytes()
 }
 
-fn offer_mark(roster: &Roster, kind: HandleKind) -> Result<(View, Descriptor)> {
+fn offer_mark(roster: &Roster, kind: HandleKind) -> Result<(Span, Descriptor)> {
     let recipe = Recipe::new(&roster.location, kind);
     let bytes = recipe.granularity()?;
-    let view = recipe.allocate(Extent::first(bytes, bytes))?;
+    let span = recipe.allocate(Extent::first(bytes, bytes))?;
     // SAFETY: the allocation is new, and longer than the mark.
-    unsafe { roster.location.write(view.address, &mark(roster.rank)) }?;
-    let descriptor = roster.describe(&view, Some(kind))?;
+    unsafe { roster.location.write(span.address, &mark(roster.rank)) }?;
+    let descriptor = roster.describe(&span, Some(kind))?;
     descriptor.prove_importable(&roster.location)?;
-    Ok((view, descriptor))
+    Ok((span, descriptor))
 }
 
 fn read_mark(roster: &Roster, peer: usize, offer: &Offer) -> Result<()> {
-    let view = roster.import(peer, offer)?;
+    let span = roster.import(peer, offer)?;
     let mut found = [0; 8];
-    // SAFETY: the view keeps a whole granule mapped, which nobody writes any more.
-    unsafe { roster.location.read(view.address, &mut found) }?;
+    if span.bytes < found.len() {
+        return Err(inconsistent());
+    }
+    // SAFETY: the span keeps these bytes mapped, and nobody writes them any more.
+    unsafe { roster.location.read(span.address, &mut found) }?;
     if found == mark(peer) {
         return Ok(());
     }

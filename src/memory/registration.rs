@@ -1,19 +1,21 @@
 //! Sharing memory that the ranks already own.
 
+use super::cohort::Cohort;
 use super::descriptor::Descriptor;
-use super::exchange::{self, Views};
-use super::segment::View;
+use super::exchange::{self, Spans};
+use super::segment::Span;
 use super::{HandleKind, SymmetricHeap, classify, export, offset_within};
 use crate::Result;
-use crate::group::{Bootstrap, agree};
+use crate::group::Bootstrap;
 
 /// One range of the caller's memory on each rank, mapped by all ranks of its memory domain.
 ///
 /// It never frees that memory, and does not depend on the heap once made. Dropping it is local.
 #[derive(Debug)]
 pub struct Registration {
-    views: Views,
-    own: Option<View>,
+    cohort: Cohort,
+    spans: Spans,
+    own: Option<Span>,
     bases: Vec<Option<u64>>,
 }
 
@@ -33,15 +35,16 @@ impl Registration {
         address: u64,
         bytes: usize,
     ) -> Result<Self> {
-        let own = heap.roster.check(group).and_then(|()| {
-            (bytes > 0).then(|| classify::borrow(heap.location(), address, bytes)).transpose()
-        });
+        heap.check_in(group, "registering memory")?;
+        let cohort = Cohort::new(group)?;
+        let own =
+            (bytes > 0).then(|| classify::borrow(heap.location(), address, bytes)).transpose();
         let offer = own.clone().and_then(|own| own.map(|own| describe(heap, &own)).transpose());
-        let views = heap.roster.swap(group, &heap.domains, offer)??;
-        let base = |(rank, view): (usize, &Option<View>)| {
-            heap.base(rank).map(|_| view.as_ref().map_or(0, |view| view.address))
+        let spans = heap.roster.swap(group, &heap.domains, offer, |_, _| true)??;
+        let base = |(rank, span): (usize, &Option<Span>)| {
+            heap.base(rank).map(|_| span.as_ref().map_or(0, |span| span.address))
         };
-        Ok(Self { bases: views.iter().enumerate().map(base).collect(), views, own: own? })
+        Ok(Self { cohort, bases: spans.iter().enumerate().map(base).collect(), spans, own: own? })
     }
 
     /// Where this process sees the range of `rank`, or `None` if that is in another memory domain.
@@ -52,7 +55,7 @@ impl Registration {
 
     /// The length of the range of `rank`, or `None` if that is in another memory domain.
     pub fn bytes(&self, rank: usize) -> Option<usize> {
-        self.base(rank).map(|_| self.views[rank].as_ref().map_or(0, |view| view.bytes))
+        self.base(rank).map(|_| self.spans[rank].as_ref().map_or(0, |span| span.bytes))
     }
 
     /// The offset of a range, if it lies wholly within what this rank registered.
@@ -62,20 +65,20 @@ impl Registration {
 
     /// Waits for all ranks and unmaps their memory, after which each may free its own. Collective.
     pub fn close(self, group: &dyn Bootstrap) -> Result<()> {
-        agree(group, "closing a registration", Ok(()))?;
-        exchange::release(group, self.views, self.own)
+        self.cohort.check_in(group, "closing a registration")?;
+        exchange::release(group, self.spans, || self.own)
     }
 }
 
 /// Prefers the heap's kind, which is known to work, to others that would reach as far.
-fn describe(heap: &SymmetricHeap, own: &View) -> Result<Descriptor> {
+fn describe(heap: &SymmetricHeap, own: &Span) -> Result<Descriptor> {
     let SymmetricHeap { roster, domains, .. } = heap;
     if !roster.crosses_processes(domains) {
         return roster.describe(own, None);
     }
     let reaches = |&kind: &HandleKind| {
         let reach = roster.domains(kind);
-        (0..heap.size()).all(|peer| heap.base(peer).is_none() || reach.joins(heap.rank(), peer))
+        (0..heap.ranks()).all(|peer| heap.base(peer).is_none() || reach.joins(heap.rank(), peer))
     };
     let mut kinds: Vec<_> = HandleKind::ALL.into_iter().filter(reaches).collect();
     kinds.sort_by_key(|&kind| kind != heap.handle_kind());

@@ -63,11 +63,11 @@ impl Space {
     pub(super) fn reserve(
         location: &Location,
         holding: Holding,
-        Extent { space, span, .. }: Extent,
+        Extent { space, room, .. }: Extent,
     ) -> Result<Shared<Self>> {
-        Self::cache().get_or_create((holding, space), || match location {
-            Location::Host => HostRange::reserve(span).map(Self::Host),
-            Location::Cuda(device) => AddressRange::reserve(device, span).map(Self::Cuda),
+        Self::cache().get_or_create((holding, space, room), || match location {
+            Location::Host => HostRange::reserve(room).map(Self::Host),
+            Location::Cuda(device) => AddressRange::reserve(device, room).map(Self::Cuda),
         })
     }
 
@@ -79,19 +79,19 @@ impl Space {
     }
 }
 
-/// A segment's place: `bytes` at `offset` in a space of `span` bytes.
+/// A segment's place: `bytes` at `offset` in a space of `room` bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Extent {
     pub space: Serial,
-    pub span: usize,
+    pub room: usize,
     pub offset: usize,
     pub bytes: usize,
 }
 
 impl Extent {
     /// The start of a new space.
-    pub(super) fn first(bytes: usize, span: usize) -> Self {
-        Self { space: Serial::next(), span, offset: 0, bytes }
+    pub(super) fn first(bytes: usize, room: usize) -> Self {
+        Self { space: Serial::next(), room, offset: 0, bytes }
     }
 
     pub(super) fn end(&self) -> usize {
@@ -104,6 +104,7 @@ impl Extent {
 pub(super) struct SegmentId {
     pub serial: Serial,
     pub extent: Extent,
+    #[serde(with = "super::kind::WireKind")]
     pub kind: MemoryKind,
 }
 
@@ -245,17 +246,18 @@ macro_rules! cached {
         }
     )*};
 }
-cached!(Space: (Holding, Serial), Segment: SegmentKey, SharedPool: PoolKey);
+// A space's size is in its key, so that no descriptor can reach past another's reservation.
+cached!(Space: (Holding, Serial, usize), Segment: SegmentKey, SharedPool: PoolKey);
 
 /// A range of addresses, and the adjacent segments that keep it mapped. Never empty.
 #[derive(Clone)]
-pub(super) struct View {
+pub(super) struct Span {
     pub address: u64,
     pub bytes: usize,
     pub segments: Vec<Shared<Segment>>,
 }
 
-impl View {
+impl Span {
     pub(super) fn whole(segment: Shared<Segment>) -> Self {
         Self { address: segment.address, bytes: segment.id.extent.bytes, segments: vec![segment] }
     }
@@ -271,7 +273,7 @@ impl View {
     }
 }
 
-impl std::fmt::Debug for View {
+impl std::fmt::Debug for Span {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{} bytes of {} at {:#x}", self.bytes, self.first().id.kind, self.address)
     }

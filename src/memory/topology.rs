@@ -5,8 +5,10 @@ use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
-use super::{Clique, Device, DeviceUuid, HandleKind, Location};
+use super::{Device, DeviceUuid, HandleKind, Location};
+use crate::driver::Clique;
 use crate::group::{HostId, Identity};
 use crate::{Error, Result};
 
@@ -69,7 +71,7 @@ impl FromStr for Topology {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Endpoint {
     pub identity: Identity,
-    pub device: Option<DeviceUuid>,
+    pub device: Option<Uuid>,
     pub clique: Option<Clique>,
 }
 
@@ -79,7 +81,7 @@ impl Endpoint {
         let device = location.device();
         Ok(Self {
             identity: location.identity()?,
-            device: device.map(Device::uuid),
+            device: device.map(|device| device.uuid().0),
             clique: device.filter(|_| find_clique).and_then(Device::clique),
         })
     }
@@ -88,7 +90,7 @@ impl Endpoint {
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.identity.fmt(f)?;
-        self.device.iter().try_for_each(|device| write!(f, ", {device}"))?;
+        self.device.iter().try_for_each(|&device| write!(f, ", {}", DeviceUuid(device)))?;
         self.clique.iter().try_for_each(|clique| write!(f, ", {clique}"))
     }
 }

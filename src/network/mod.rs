@@ -102,8 +102,8 @@ impl Network {
         &self.counters
     }
 
-    pub(crate) fn close(&mut self) {
-        self.wire.close();
+    pub(crate) fn close(&mut self) -> Result<()> {
+        self.wire.close()
     }
 
     /// Reports to `mailbox` as the backends do.

@@ -27,8 +27,8 @@ impl Wire {
         Self { transport, rank, ranks, timeout }
     }
 
-    pub(super) fn close(&mut self) {
-        self.transport.close();
+    pub(super) fn close(&mut self) -> crate::Result<()> {
+        self.transport.close()
     }
 
     /// # Safety

@@ -60,6 +60,7 @@ impl Bootstrap for Faulty {
 fn a_faulty_bootstrap_is_an_error() {
     let set_up = |all_gather| SymmetricHeap::new(&Faulty(all_gather), HOST, &sized(0));
     refused(set_up(|_| Err(Error::bootstrap("the store is down"))), "the store is down");
+    refused(set_up(|_| Err(Error::absent([1], Some(TIMEOUT)))), "rank 1 did not arrive within 60s");
     refused(set_up(|ours| Ok(vec![ours.to_vec()])), "got 1 messages");
     refused(set_up(|ours| Ok(vec![ours.to_vec(), ours[..30].to_vec()])), "rank 1 in");
 }

@@ -56,7 +56,7 @@ fn a_block_outlives_its_heap_and_may_be_empty() {
     let blocks = on_threads(2, |group| {
         let heap = new_heap(&group, MIB);
         let (block, empty) = (heap.alloc(MIB).unwrap(), heap.alloc(0).unwrap());
-        assert!(empty.is_empty());
+        assert_eq!(empty.bytes(), 0);
         assert_eq!(heap.offset_of(empty.address(), 0), Some(0));
         assert_eq!(heap.offset_of(block.address() + 8, MIB - 8), Some(8));
         assert_eq!(heap.offset_of(block.address() + 8, MIB - 7), None);
@@ -80,7 +80,7 @@ proptest! {
         for (bytes, dropped) in steps {
             match heap.alloc(bytes) {
                 Ok(new) => {
-                    let end = |block: &HeapBlock| block.offset() + block.len();
+                    let end = |block: &HeapBlock| block.offset() + block.bytes();
                     let apart = |old| end(old) <= new.offset() || end(&new) <= old.offset();
                     prop_assert!(blocks.iter().all(apart));
                     prop_assert!(new.address().is_multiple_of(512) && end(&new) <= MIB);
@@ -137,7 +137,11 @@ fn names_parse_back_and_wrong_ones_list_the_right_ones() {
     for name in ["", "vnode", "vnode:0", "vnode:-1", "vnode:2x"] {
         refused(name.parse::<Topology>(), "use auto, nolocal, or vnode:N");
     }
-    assert_eq!(["fabric", "fd", "legacy"].map(|name| name.parse().ok()), HandleKind::ALL.map(Some));
+    let kinds = [HandleKind::Fabric, HandleKind::Fd, HandleKind::Legacy];
+    assert_eq!(["fabric", "fd", "legacy"].map(|name| name.parse().ok()), kinds.map(Some));
+    let uuid = "GPU-5f0c1a2b-0000-4000-8000-00000000abcd";
+    assert_eq!(uuid.parse::<DeviceUuid>().unwrap().to_string(), uuid);
+    refused("0".parse::<DeviceUuid>(), "nvidia-smi -L");
     refused("ipc".parse::<HandleKind>(), "use fabric, fd or legacy");
 }
 
@@ -152,6 +156,20 @@ fn cycles_return_every_descriptor_and_mapping() {
             heap.close(group).unwrap();
         }
         assert_eq!(resources(), before);
+    });
+}
+
+#[test]
+fn no_descriptor_of_the_library_reaches_a_program_that_it_starts() {
+    on_processes(2, |group| {
+        let inherited =
+            || std::process::Command::new("ls").arg("/proc/self/fd").output().unwrap().stdout;
+        let (before, open) = (inherited(), resources().0);
+        let (_heap, (ours, theirs)) =
+            (new_heap(group, MIB), std::os::unix::net::UnixStream::pair().unwrap());
+        Allocation::new(HOST, 1, None).unwrap().descriptor().send(&ours, TIMEOUT).unwrap();
+        let _received = Descriptor::receive(&theirs, TIMEOUT).unwrap();
+        assert_eq!((inherited(), resources().0), (before, open + 4));
     });
 }
 

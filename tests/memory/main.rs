@@ -1,5 +1,6 @@
 //! The memory and group layers through their public API, on host memory.
 
+mod buffer;
 mod descriptor;
 #[cfg(feature = "cli")]
 mod doctor;

@@ -1,26 +1,28 @@
 //! Groups of MPI processes. Each test starts itself again under `mpirun`.
 
 use std::env;
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use ::mpi::topology::SimpleCommunicator;
-use ::mpi::traits::{Communicator, CommunicatorCollectives};
 use ferro_ep::group::MpiGroup;
+use ferro_ep::group::mpi::environment::Universe;
+use ferro_ep::group::mpi::ffi::{MPI_Comm, MPI_Request};
+use ferro_ep::group::mpi::topology::SimpleCommunicator;
+use ferro_ep::group::mpi::traits::{Communicator, CommunicatorCollectives};
 
+use crate::buffer::{new_buffer, small};
 use crate::*;
 
 const CHILD: &str = "FERRO_EP_TEST_MPI";
 const FINISHED: &str = "this rank has finished";
 
-fn under_mpirun(size: usize, rank: impl FnOnce(&SimpleCommunicator)) {
+fn under_mpirun(size: usize, rank: impl FnOnce(&SimpleCommunicator, &mut Option<Universe>)) {
     if env::var_os(CHILD).is_some() {
         let universe = ::mpi::initialize().unwrap();
         let world = universe.world();
         assert_eq!(world.size() as usize, size);
-        rank(&world);
-        let group = MpiGroup::new(&world, TIMEOUT);
-        drop(universe);
-        refused(group.all_gather(&[]), "finalised");
+        rank(&world, &mut Some(universe));
         return println!("{FINISHED}");
     }
     let output = mpirun::mpirun(size, env::current_exe().unwrap())
@@ -35,7 +37,7 @@ fn under_mpirun(size: usize, rank: impl FnOnce(&SimpleCommunicator)) {
 
 #[test]
 fn ranks_gather_and_share_a_heap() {
-    under_mpirun(6, |world| {
+    under_mpirun(6, |world, _| {
         let group = MpiGroup::new(world, TIMEOUT);
         groups::check_all_gather(&group);
         let heap = new_heap(&group, MIB);
@@ -45,8 +47,52 @@ fn ranks_gather_and_share_a_heap() {
 }
 
 #[test]
+fn closing_and_dropping_after_finalising_never_call_mpi() {
+    under_mpirun(2, |world, universe| {
+        let group = MpiGroup::new(world, TIMEOUT);
+        let [heap, dropped_heap] = [(); 2].map(|()| new_heap(&group, MIB));
+        let [buffer, dropped_buffer] =
+            [(); 2].map(|()| new_buffer(&group, small().topology(Topology::NoLocal)).unwrap());
+        // From here on, any call of MPI aborts the process.
+        *universe = None;
+        refused(group.all_gather(&[]), "finalised");
+        refused(heap.close(&group), "finalised");
+        refused(buffer.close(&group), "finalised");
+        refused(new_buffer(&MpiGroup::new(world, TIMEOUT), small()), "finalised");
+        drop((dropped_heap, dropped_buffer));
+    });
+}
+
+static REFUSES_DUPLICATES: AtomicBool = AtomicBool::new(false);
+
+/// Stands in for MPI's own, through its profiling interface.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn MPI_Comm_idup(
+    old: MPI_Comm,
+    new: *mut MPI_Comm,
+    request: *mut MPI_Request,
+) -> c_int {
+    unsafe extern "C" {
+        fn PMPI_Comm_idup(old: MPI_Comm, new: *mut MPI_Comm, request: *mut MPI_Request) -> c_int;
+    }
+    if REFUSES_DUPLICATES.swap(false, Ordering::Relaxed) {
+        return 17;
+    }
+    // SAFETY: these are the caller's arguments to the same function.
+    unsafe { PMPI_Comm_idup(old, new, request) }
+}
+
+#[test]
+fn a_communicator_that_cannot_be_duplicated_is_an_error() {
+    under_mpirun(1, |world, _| {
+        REFUSES_DUPLICATES.store(true, Ordering::Relaxed);
+        refused(MpiGroup::new(world, TIMEOUT).transport(), "MPI_Comm_idup gave error 17");
+    });
+}
+
+#[test]
 fn the_deadline_names_the_missing_rank() {
-    under_mpirun(3, |world| {
+    under_mpirun(3, |world, _| {
         world.barrier();
         let group = MpiGroup::new(world, Duration::from_secs(2));
         if group.rank() != 1 {

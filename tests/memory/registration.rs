@@ -66,6 +66,17 @@ fn a_registration_keeps_to_the_heaps_domains() {
 }
 
 #[test]
+fn a_registration_closes_only_with_its_own_ranks() {
+    on_threads(2, |group| {
+        let heap = new_heap(&group, 0);
+        let mut made: Vec<_> = (0..3).map(|_| register(&group, &heap, 0, 0).unwrap()).collect();
+        let alone = &ThreadGroup::create(1, TIMEOUT)[0];
+        refused(made.remove(2).close(alone), "the group that created it");
+        refused(made.remove(group.rank()).close(&group), "did not set up together");
+    });
+}
+
+#[test]
 fn an_allocation_serves_as_the_heap() {
     on_processes(2, |group| {
         let allocation = Allocation::new(HOST, 2 * MIB, None).unwrap();

@@ -2,17 +2,17 @@
 
 use std::env;
 
-use ferro_ep::Backend;
 use ferro_ep::memory::{
-    Device, HandleKind, HeapOptions, Imex, Location, Reachability, SymmetricHeap,
+    Device, DeviceInfo, HandleKind, HeapOptions, Imex, Location, Reachability, SymmetricHeap,
 };
+use ferro_ep::{Backend, Error};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::args::GroupArgs;
 use crate::failure::Result;
 use crate::report::to_stdout;
-use crate::team::Team;
+use crate::team::{Team, host_name};
 
 /// The fewest that can show whether memory can be shared.
 pub const DEFAULT_RANKS: usize = 2;
@@ -29,6 +29,8 @@ pub struct Args {
 struct Machine {
     host: String,
     driver: Option<String>,
+    /// Why a driver that is installed does not start.
+    driver_error: Option<String>,
     cuda_visible_devices: Option<String>,
     gpus: Vec<Gpu>,
     imex: String,
@@ -59,18 +61,23 @@ struct Findings {
 
 /// A kind of handle that does not work is a finding. Only a set-up that fails is a failure.
 pub fn run(team: &Team, Args { group: args }: &Args) -> Result<()> {
-    let machines = team.gather(Machine::inspect()?)?;
+    let machines = team.gather(Machine::inspect())?;
     let all_have_gpus = machines.iter().all(|machine| !machine.gpus.is_empty());
-    let backend = if all_have_gpus { args.backend()? } else { Backend::Host };
-    let location = locate(backend, &machines, team.rank())?;
-    team.barrier()?;
+    // Where the flags ask for a GPU in vain, the host is examined and the failure comes last.
+    let asked = args.backend();
+    let on_gpus =
+        !team.gather(all_have_gpus && matches!(asked, Ok(Backend::Cuda)))?.contains(&false);
+    let (backend, location) = match on_gpus {
+        true => (Backend::Cuda, Location::for_rank(team.group, None)?),
+        false => (Backend::Host, Location::Host),
+    };
 
     let survey = Reachability::survey(team.group, &location, args.timeout())?;
     let mut options = HeapOptions::default();
     (options.handle, options.topology) = (args.handle(), args.topology);
     options.timeout = args.timeout();
     let heap = SymmetricHeap::new(team.group, &location, &options);
-    let setup = Setup::of(&location, heap.as_ref().ok());
+    let setup = Setup::of(&location, heap.as_ref().ok().filter(|_| asked.is_ok()));
     let outcome = heap.and_then(|heap| heap.close(team.group));
 
     let setups = team.gather(setup)?;
@@ -79,28 +86,22 @@ pub fn run(team: &Team, Args { group: args }: &Args) -> Result<()> {
         let lines = if args.json { findings.json() } else { findings.text() };
         lines.into_iter().try_for_each(to_stdout)?;
     }
+    asked?;
     Ok(outcome?)
 }
 
-/// The ranks of a host take its GPUs in turn, as a buffer's do.
-fn locate(backend: Backend, machines: &[Machine], rank: usize) -> Result<Location> {
-    if backend == Backend::Host {
-        return Ok(Location::Host);
-    }
-    let place = machines[..rank].iter().filter(|other| other.host == machines[rank].host).count();
-    Ok(Location::Cuda(Device::open(place % machines[rank].gpus.len())?))
-}
-
 impl Machine {
-    fn inspect() -> Result<Self> {
-        let gpus = Device::list()?.into_iter();
-        Ok(Self {
-            host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
-            driver: Device::driver_version()?.map(|(major, minor)| format!("CUDA {major}.{minor}")),
+    fn inspect() -> Self {
+        let (gpus, version) = (Device::list(), Device::driver_version().unwrap_or_default());
+        let gpu = |DeviceInfo { uuid, name, .. }| Gpu { uuid: uuid.to_string(), name };
+        Self {
+            host: host_name(),
+            driver: version.map(|number| format!("CUDA {}.{}", number / 1000, number % 1000 / 10)),
+            driver_error: gpus.as_ref().err().map(Error::to_string),
             cuda_visible_devices: env::var("CUDA_VISIBLE_DEVICES").ok(),
-            gpus: gpus.map(|(uuid, name)| Gpu { uuid: uuid.to_string(), name }).collect(),
+            gpus: gpus.into_iter().flatten().map(gpu).collect(),
             imex: Imex::detect().to_string(),
-        })
+        }
     }
 }
 
@@ -108,11 +109,11 @@ impl Setup {
     fn of(location: &Location, heap: Option<&SymmetricHeap>) -> Self {
         let device = if let Location::Cuda(device) = location { Some(device) } else { None };
         let domain = |heap: &SymmetricHeap| {
-            (0..heap.size()).filter(|&rank| heap.base(rank).is_some()).collect()
+            (0..heap.ranks()).filter(|&rank| heap.base(rank).is_some()).collect()
         };
         Self {
             device: device.map(|device| device.uuid().to_string()),
-            clique: device.and_then(Device::clique).map(|clique| clique.to_string()),
+            clique: device.and_then(Device::clique_name),
             handle: heap.map(|heap| heap.handle_kind().to_string()),
             domain: heap.map(domain).unwrap_or_default(),
         }
@@ -124,6 +125,14 @@ impl Findings {
         0..self.machines.len()
     }
 
+    /// Why `rank` cannot map the memory of `peer`, if it cannot.
+    fn obstacle(&self, kind: HandleKind, rank: usize, peer: usize) -> Option<String> {
+        self.survey.check(kind, rank, peer).err().map(|error| match error {
+            Error::Unreachable { cause, .. } => cause,
+            other => other.to_string(),
+        })
+    }
+
     fn reached(&self, kind: HandleKind, rank: usize) -> Vec<usize> {
         self.ranks().filter(|&peer| self.survey.check(kind, rank, peer).is_ok()).collect()
     }
@@ -132,7 +141,7 @@ impl Findings {
     fn json(&self) -> Vec<String> {
         let line = |rank: usize| {
             let trial = |kind: HandleKind| {
-                let reason = |peer| self.survey.check(kind, rank, peer).err();
+                let reason = |peer| self.obstacle(kind, rank, peer);
                 let failure = |peer| reason(peer).map(|why| json!({"rank": peer, "reason": why}));
                 let trial = json!({
                     "works": reason(rank).is_none(),
@@ -147,6 +156,7 @@ impl Findings {
                 "rank": rank,
                 "host": machine.host,
                 "driver": machine.driver,
+                "driver_error": machine.driver_error,
                 "cuda_visible_devices": machine.cuda_visible_devices,
                 "gpus": machine.gpus,
                 "imex": machine.imex,
@@ -178,7 +188,9 @@ impl Findings {
             lines.push(row("note", "these ranks are threads; use mpirun to try between processes"));
         }
 
-        if let Some(handle) = &self.setups[0].handle {
+        if let Some(handle) = &self.setups[0].handle
+            && self.setups.iter().all(|setup| setup.handle.is_some())
+        {
             let domains = alike(self.ranks(), |rank| &self.setups[rank].domain);
             let domains: Vec<_> = domains.iter().map(|(domain, _)| named(domain)).collect();
             lines.push("\nset-up with these flags".into());
@@ -189,7 +201,8 @@ impl Findings {
 
     fn describe_machine(&self, machine: &Machine, ranks: &[usize]) -> Vec<String> {
         let absent = "none with a visible GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES";
-        let mut lines = vec![row("driver", machine.driver.as_deref().unwrap_or(absent))];
+        let driver = machine.driver_error.as_deref().or(machine.driver.as_deref());
+        let mut lines = vec![row("driver", driver.unwrap_or(absent))];
         if let Some(visible) = &machine.cuda_visible_devices {
             lines.push(row("visible", format!("CUDA_VISIBLE_DEVICES={visible}")));
         }
@@ -207,7 +220,9 @@ impl Findings {
     }
 
     fn describe_kind(&self, kind: HandleKind) -> Vec<String> {
-        let outcome = |rank| self.survey.check(kind, rank, rank).map(|()| self.reached(kind, rank));
+        let outcome = |rank| {
+            self.obstacle(kind, rank, rank).map_or_else(|| Ok(self.reached(kind, rank)), Err)
+        };
         let mut findings = Vec::new();
         for (outcome, ranks) in alike(self.ranks(), outcome) {
             let (who, first) = (named(&ranks), ranks[0]);
@@ -216,7 +231,7 @@ impl Findings {
                 Ok(reached) => {
                     findings.push(format!("works from {who} to {}", named(&reached)));
                     let example = self.ranks().find_map(|peer| {
-                        let reason = self.survey.check(kind, first, peer).err()?;
+                        let reason = self.obstacle(kind, first, peer)?;
                         Some(format!("but not from rank {first} to rank {peer}: {reason}"))
                     });
                     findings.extend(example);

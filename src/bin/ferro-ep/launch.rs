@@ -59,7 +59,7 @@ impl Launcher {
         let default_timeout = Duration::from_millis(DEFAULT_TIMEOUT_MS);
         let timeout = cli.as_ref().map_or(default_timeout, |cli| cli.group().timeout());
         let group = MpiGroup::new(&world, patience(timeout));
-        let team = Team { group: &group, world: Some(&world) };
+        let team = Team::new(&group, Some(&world));
         if team.size() != self.size {
             return self.refuse_foreign_world(team.size());
         }
@@ -71,7 +71,7 @@ impl Launcher {
                     self.size
                 )));
             }
-            Task::new(&cli, cli.group().backend()?, Some(self.size))?.0.run(&team)
+            Task::new(&cli, Some(self.size))?.0.run(&team)
         });
         let Err(failure) = team.conclude(outcome) else { return ExitCode::SUCCESS };
         if let Reach::Survivors { speaker } = failure.reach {
@@ -118,9 +118,8 @@ pub fn threads(cli: &Cli) -> ExitCode {
 }
 
 fn run_threads(cli: &Cli) -> Result<()> {
-    let backend = cli.group().backend()?;
-    let (task, ranks) = Task::new(cli, backend, cli.group().ranks)?;
-    if backend == Backend::Cuda {
+    let (task, ranks) = Task::new(cli, cli.group().ranks)?;
+    if task.job().is_some_and(|job| job.backend == Backend::Cuda) {
         let most = MAX_THREADS_PER_GPU * Device::count()?;
         if ranks > most {
             return Err(Failure::usage(format_args!(
@@ -133,7 +132,7 @@ fn run_threads(cli: &Cli) -> Result<()> {
         let start = |group: ThreadGroup| {
             let task = &task;
             let rank = move || {
-                let team = Team { group: &group, world: None };
+                let team = Team::new(&group, None);
                 team.conclude(task.run(&team))
             };
             thread::Builder::new().spawn_scoped(scope, rank).map_err(|error| {

@@ -21,7 +21,6 @@ mod workload;
 use std::process::ExitCode;
 
 use clap::Parser;
-use ferro_ep::Backend;
 
 use crate::args::{Cli, Command};
 use crate::failure::Result;
@@ -50,8 +49,8 @@ enum Task<'a> {
 
 impl<'a> Task<'a> {
     /// Also returns the rank count, which is `ranks` if that is known.
-    fn new(cli: &'a Cli, backend: Backend, ranks: Option<usize>) -> Result<(Self, usize)> {
-        let job = |args, defaults| Job::new(args, defaults, backend, ranks);
+    fn new(cli: &'a Cli, ranks: Option<usize>) -> Result<(Self, usize)> {
+        let job = |args, defaults| Job::new(args, defaults, cli.group().backend()?, ranks);
         let task = match &cli.command {
             Command::Check(args) => Self::Check(job(args, check::DEFAULTS)?),
             Command::Bench { job: args, repeats } => {
@@ -59,11 +58,15 @@ impl<'a> Task<'a> {
             }
             Command::Doctor(args) => Self::Doctor(args),
         };
-        let ranks = match &task {
-            Self::Check(job) | Self::Bench(job, _) => job.ranks,
-            Self::Doctor(_) => ranks.unwrap_or(doctor::DEFAULT_RANKS),
-        };
+        let ranks = task.job().map(|job| job.ranks).or(ranks).unwrap_or(doctor::DEFAULT_RANKS);
         Ok((task, ranks))
+    }
+
+    fn job(&self) -> Option<&Job> {
+        match self {
+            Self::Check(job) | Self::Bench(job, _) => Some(job),
+            Self::Doctor(_) => None,
+        }
     }
 
     fn run(&self, team: &Team) -> Result<()> {

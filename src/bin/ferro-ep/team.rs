@@ -5,6 +5,7 @@
 //! Put a [`barrier`](Team::barrier) between a local step that can fail and a collective of the
 //! library.
 
+use std::fs;
 use std::time::Duration;
 
 use ferro_ep::group::Bootstrap;
@@ -25,9 +26,20 @@ pub struct Team<'a> {
     pub group: &'a dyn Bootstrap,
     /// Present when the ranks are MPI processes.
     pub world: Option<&'a SimpleCommunicator>,
+    /// Equal on the ranks that share a host's memory, whatever containers part them.
+    pub host: String,
 }
 
-impl Team<'_> {
+pub fn host_name() -> String {
+    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+impl<'a> Team<'a> {
+    pub fn new(group: &'a dyn Bootstrap, world: Option<&'a SimpleCommunicator>) -> Self {
+        let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id");
+        Self { group, world, host: boot_id.unwrap_or_else(|_| host_name()) }
+    }
+
     pub fn rank(&self) -> usize {
         self.group.rank()
     }
@@ -90,4 +102,19 @@ impl Team<'_> {
         }
         Err(Failure { reach: Reach::AllRanks, ..failure })
     }
+}
+
+/// Runs one rank for each entry of `hosts`, and returns what they return.
+#[cfg(test)]
+pub fn on_hosts<T: Send>(hosts: &[&str], rank: impl Fn(&Team) -> T + Sync) -> Vec<T> {
+    let groups = ferro_ep::group::ThreadGroup::create(hosts.len(), Duration::from_secs(60));
+    std::thread::scope(|scope| {
+        let rank = &rank;
+        let start = |(group, &host): (_, &&str)| {
+            let host = host.to_owned();
+            scope.spawn(move || rank(&Team { group: &group, world: None, host }))
+        };
+        let threads: Vec<_> = groups.into_iter().zip(hosts).map(start).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
 }

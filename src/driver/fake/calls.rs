@@ -92,7 +92,7 @@ impl Driver for Process {
             host: HostId(process.machine.host.to_string()),
             pid_namespace: Some(process.machine.pid_namespace),
             net_namespace: Some(process.machine.net_namespace),
-            host_name: "worker".into(),
+            host_name: process.machine.name.into(),
             pid: 1,
         }))
     }
@@ -206,6 +206,9 @@ impl Driver for Process {
             Object::Stream(_) => "cuStreamDestroy",
             Object::Event(_) => "cuEventDestroy",
         };
+        if let Some((_, hook)) = self.with(|process| process.hook.filter(|hook| hook.0 == call)) {
+            hook();
+        }
         self.undo(call, |state| state.release(self.index, object))
     }
 
@@ -417,7 +420,7 @@ impl Driver for Process {
                 unsafe {
                     state
                         .load(self.index, from + at)
-                        .and_then(|byte| state.store(self.index, to + at, byte))
+                        .and_then(|byte| state.fill(self.index, to + at, byte, 1))
                 }
             })
         })
@@ -426,7 +429,7 @@ impl Driver for Process {
     unsafe fn fill_async(&self, _: RawStream, to: u64, byte: u8, bytes: usize) -> Result<()> {
         self.global("cuMemsetD8Async", |state| {
             // SAFETY: the caller vouches for the range.
-            (to..to + bytes as u64).try_for_each(|at| unsafe { state.store(self.index, at, byte) })
+            unsafe { state.fill(self.index, to, byte, bytes) }
         })
     }
 
@@ -438,8 +441,14 @@ impl Driver for Process {
         self.inert("cuStreamSynchronize")
     }
 
-    fn is_capturing(&self, _: RawStream) -> Result<bool> {
-        self.local("cuStreamIsCapturing", |process| Ok(process.capture.is_some()))
+    fn is_capturing(&self, RawStream(stream): RawStream) -> Result<bool> {
+        self.global("cuStreamIsCapturing", |state| {
+            let process = &state.processes[self.index];
+            if stream != 0 && !process.objects.contains_key(&Object::Stream(stream)) {
+                state.violations.push("a stream was used after its end".into());
+            }
+            Ok(process.capture.is_some())
+        })
     }
 
     fn create_event(&self) -> Result<usize> {

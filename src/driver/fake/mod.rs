@@ -14,17 +14,19 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use uuid::Uuid;
 
 use self::state::{ProcessState, State};
+use super::api::Object;
 use super::{Device, DeviceUuid};
 use crate::Result;
 use crate::error::lock;
 use crate::group::Bootstrap;
 use crate::group::test_ranks::on_threads;
 
-/// What one process finds around it. All processes have the same host name and pid, and hand out
-/// the same addresses, so that nothing can lean on those.
+/// What one process finds around it. All processes have the same pid and by default one host
+/// name, and hand out the same addresses, so that nothing can lean on those.
 #[derive(Clone, Debug)]
 pub(crate) struct Machine {
     pub host: u8,
+    pub name: &'static str,
     /// The visible GPUs of that host, by ordinal.
     pub gpus: Vec<u8>,
     /// The GPUs that do not claim fabric handles.
@@ -46,6 +48,7 @@ impl Default for Machine {
     fn default() -> Self {
         Self {
             host: 0,
+            name: "worker",
             gpus: vec![0],
             without_fabric: Vec::new(),
             peer_to_peer: true,
@@ -108,6 +111,19 @@ impl Cluster {
         std::mem::take(&mut lock(&self.state).violations)
     }
 
+    /// Strikes out the legacy allocations that their owners have leaked, with their contexts.
+    pub(crate) fn forgive_legacy_leaks(&self) {
+        for process in &mut lock(&self.state).processes {
+            if process.objects.extract_if(|object, _| matches!(object, Object::Legacy(_))).count()
+                > 0
+            {
+                process
+                    .objects
+                    .retain(|object, _| !matches!(object, Object::PrimaryContext { .. }));
+            }
+        }
+    }
+
     /// The live objects and open exported descriptors.
     pub(crate) fn ledger(&self) -> Vec<String> {
         lock(&self.state).ledger()
@@ -156,6 +172,11 @@ impl Process {
     /// A failed release or pop still takes effect, so the ledger shows what was never attempted.
     pub(crate) fn fail(&self, call: &'static str, skip: usize, code: u32) {
         self.with(|process| process.faults.push((call, skip, code)));
+    }
+
+    /// Runs `hook` before each release by this call, while the other processes carry on.
+    pub(crate) fn before(&self, call: &'static str, hook: fn()) {
+        self.with(|process| process.hook = Some((call, hook)));
     }
 
     /// The first call that was made to fail.

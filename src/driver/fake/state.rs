@@ -21,6 +21,8 @@ pub(super) type Coded<T> = Result<T, u32>;
 
 /// Above every host address, so that a copy can tell the two apart.
 const FIRST_ADDRESS: u64 = 1 << 60;
+const PAGE: usize = 512;
+const UNWRITTEN: u8 = 0xcd;
 pub(super) const CAPACITY: usize = 1 << 40;
 
 pub(super) fn require(rule: bool, code: u32) -> Coded<()> {
@@ -43,7 +45,7 @@ pub(super) struct Memory {
     pub place: Place,
     pub types: HandleTypes,
     pub bytes: usize,
-    pub written: HashMap<usize, u8>,
+    pub written: HashMap<usize, [u8; PAGE]>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -61,6 +63,7 @@ pub(super) struct ProcessState {
     pub id: ProcessId,
     pub calls: Vec<&'static str>,
     pub faults: Vec<(&'static str, usize, u32)>,
+    pub hook: Option<(&'static str, fn())>,
     pub failed: Option<&'static str>,
     pub unwatched: bool,
     /// With a reference count, and the memory that the object keeps alive.
@@ -98,6 +101,7 @@ impl ProcessState {
             id: ProcessId::random(),
             calls: Vec::new(),
             faults: Vec::new(),
+            hook: None,
             failed: None,
             unwatched: false,
             objects: HashMap::new(),
@@ -355,18 +359,34 @@ impl State {
             return Ok(unsafe { (address as *const u8).read() });
         }
         let (memory, offset) = self.resolve(by, address, Access::ReadOnly)?;
-        Ok(self.memories[memory].written.get(&offset).copied().unwrap_or(0xcd))
+        Ok(self.memories[memory]
+            .written
+            .get(&(offset / PAGE))
+            .map_or(UNWRITTEN, |page| page[offset % PAGE]))
     }
 
     /// # Safety
     /// A host address must be writable.
-    pub(super) unsafe fn store(&mut self, by: usize, address: u64, byte: u8) -> Coded<()> {
+    pub(super) unsafe fn fill(
+        &mut self,
+        by: usize,
+        address: u64,
+        byte: u8,
+        bytes: usize,
+    ) -> Coded<()> {
         if address < FIRST_ADDRESS {
             // SAFETY: the caller's promise.
-            unsafe { (address as *mut u8).write(byte) };
-        } else {
-            let (memory, offset) = self.resolve(by, address, Access::ReadWrite)?;
-            self.memories[memory].written.insert(offset, byte);
+            unsafe { (address as *mut u8).write_bytes(byte, bytes) };
+            return Ok(());
+        }
+        let (mut next, end) = (address, address + bytes as u64);
+        while next < end {
+            let count = (PAGE - next as usize % PAGE).min((end - next) as usize);
+            next += count as u64;
+            let (memory, last) = self.resolve(by, next - 1, Access::ReadWrite)?;
+            let page =
+                self.memories[memory].written.entry(last / PAGE).or_insert([UNWRITTEN; PAGE]);
+            page[last % PAGE + 1 - count..=last % PAGE].fill(byte);
         }
         Ok(())
     }

@@ -58,13 +58,13 @@ on_fake_and_gpu! {
         let forced = heap(group, device, Some(Fabric));
         let survey = Reachability::survey(group, &at(device), TIMEOUT).unwrap();
         for kind in [Fd, Legacy] {
-            assert_eq!([survey.check(kind, 0, 1), survey.check(kind, 1, 0)], [Ok(()); 2]);
+            survey.check(kind, 0, 1).and(survey.check(kind, 1, 0)).unwrap();
         }
         assert_eq!(forced.is_ok(), survey.check(Fabric, 0, 1).is_ok());
         if device.claims_fabric() && !matches!(device.imex(), Imex::Channel(_)) {
             let (error, remedy) = (forced.unwrap_err(), device.imex().to_string());
             assert_says(&error, &["fabric handles", "NOT_PERMITTED", &remedy]);
-            assert!(survey.check(Fabric, 1, 1).unwrap_err().contains(&remedy));
+            assert_says(&survey.check(Fabric, 1, 1).unwrap_err(), &[&remedy]);
             assert_eq!(exercise(group, device, heap(group, device, None).unwrap()).0, Fd);
         }
     }
@@ -86,6 +86,31 @@ fn a_failure_at_any_step_of_fabric_falls_back_even_for_a_lone_rank() {
             assert_eq!(allocation.descriptor().handle_kind(), Fd);
         }
     }
+}
+
+#[test]
+#[cfg(feature = "cli")]
+fn the_reason_for_a_fall_back_is_logged_with_the_choice() {
+    on_processes(1, |_| {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        tracing_subscriber::fmt().with_writer(log.reopen().unwrap()).init();
+        let without = Machine { imex_domain: None, ..Machine::in_rack(0) };
+        assert_eq!(set_up([Machine::in_rack(0), without], None).unwrap(), together(Fd));
+        let log = std::fs::read_to_string(log).unwrap();
+        assert_eq!(log.lines().count(), 1, "{log}");
+        for phrase in ["by fd handle", "fabric handles, on rank 1", "no accessible IMEX channel"] {
+            assert!(log.contains(phrase), "{log}");
+        }
+    });
+}
+
+#[test]
+fn a_host_is_one_under_two_names_and_two_hosts_are_not_one_under_the_same() {
+    let named = |host, name| Machine { host, name, ..Machine::default() };
+    let aliases = || [named(0, "node"), named(0, "node.example")];
+    assert_eq!(set_up(aliases(), None).unwrap(), together(Fd));
+    assert_eq!(set_up(aliases(), Some(Legacy)).unwrap(), together(Legacy));
+    assert_eq!(set_up([named(0, "node"), named(1, "node")], None).unwrap(), apart(Fd));
 }
 
 #[test]
@@ -156,9 +181,11 @@ fn fabric_counts_only_after_every_peer_import() {
     for survey in Cluster::of(machines())
         .run(|group, device| Reachability::survey(group, &at(device), TIMEOUT).unwrap())
     {
-        assert_eq!([survey.check(Fabric, 0, 1), survey.check(Fabric, 2, 2)], [Ok(()); 2]);
-        assert!(survey.check(Fabric, 0, 2).unwrap_err().contains("INVALID_HANDLE"));
-        assert!(survey.check(Fd, 0, 2).unwrap_err().contains("within one host"));
+        survey.check(Fabric, 0, 1).and(survey.check(Fabric, 2, 2)).unwrap();
+        assert_says(&survey.check(Fabric, 0, 2).unwrap_err(), &["rank 2 (", "INVALID_HANDLE"]);
+        assert_says(&survey.check(Fd, 0, 2).unwrap_err(), &["within one host"]);
+        assert!(matches!(survey.check(Fd, 0, 2), Err(Error::Unreachable { .. })));
+        assert!(matches!(survey.check(Fd, 0, 3), Err(Error::Invalid { .. })));
     }
 }
 

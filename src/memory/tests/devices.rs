@@ -27,6 +27,25 @@ fn ranks_may_see_any_gpus_in_any_order() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
+fn gpu_one_rank_selects_by_index_and_one_by_uuid() {
+    on_processes(2, |group| {
+        let first = (group.rank() == 0).then(|| Device::open(0).unwrap().uuid().to_string());
+        let uuid = gather(group, "the GPU", Ok(first)).unwrap().remove(0).unwrap();
+        if group.rank() == 1 {
+            // SAFETY: no other thread reads the environment, since CUDA has yet to start.
+            unsafe { std::env::set_var("CUDA_VISIBLE_DEVICES", &uuid) };
+            assert_eq!(Device::count().unwrap(), 1);
+        }
+        let device = &Device::open(0).unwrap();
+        assert_eq!(device.uuid(), uuid.parse().unwrap());
+        for kind in [Fd, Legacy] {
+            assert_eq!(exercise(group, device, heap(group, device, Some(kind)).unwrap()).1, [0, 1]);
+        }
+    });
+}
+
+#[test]
 fn an_importer_grants_its_own_device_only() {
     for (visible, own) in [(1, 0), (16, 11)] {
         let cluster = Cluster::of([seeing([20]), seeing(0..visible)]);

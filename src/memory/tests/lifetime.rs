@@ -12,7 +12,7 @@ const GPU: Place = Place::Device(0);
 fn cached(device: &Device) -> usize {
     let process = device.identity().unwrap().process;
     Segment::cache().keys(|(holding, ..)| holding.holder == process).len()
-        + Space::cache().keys(|(holding, _)| holding.holder == process).len()
+        + Space::cache().keys(|(holding, ..)| holding.holder == process).len()
 }
 
 /// VMM, legacy and pool memory, with the calls that close an import of each.
@@ -140,6 +140,29 @@ fn gpu_eight_processes_set_up_and_report_the_time() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
+fn gpu_context_flags_survive_a_buffer() {
+    use cudarc::driver::sys::{self, CUctx_flags::CU_CTX_SCHED_BLOCKING_SYNC};
+    on_processes(2, |group| {
+        let device = &Device::open(0).unwrap();
+        let (wanted, mut flags, mut active) = (CU_CTX_SCHED_BLOCKING_SYNC as u32, 0, 0);
+        // SAFETY: the driver has started, and the test has its process to itself.
+        unsafe { sys::cuDevicePrimaryCtxSetFlags_v2(0, wanted) }.result().unwrap();
+        let mut read = || {
+            // SAFETY: writes only to locals.
+            unsafe { sys::cuDevicePrimaryCtxGetState(0, &mut flags, &mut active) }
+                .result()
+                .unwrap();
+            flags
+        };
+        let (before, config) = (read(), crate::Config::builder(1, 8, 1).build().unwrap());
+        let buffer = Buffer::with_heap(group, &config, heap(group, device, None).unwrap()).unwrap();
+        assert_eq!((read(), before & wanted), (before, wanted));
+        buffer.close(group).unwrap();
+    });
+}
+
+#[test]
 fn set_up_costs_a_rank_a_fixed_number_of_calls_for_each_peer() {
     for kind in HandleKind::ALL {
         let calls = [2, 8, 36, 72].map(|ranks| {
@@ -255,7 +278,7 @@ fn registering_part_of_the_heap_reuses_its_mappings() {
         let (_first, block) = (heap.alloc(512).unwrap(), heap.alloc(GRANULE).unwrap());
         // SAFETY: the block outlives the registration.
         let part =
-            unsafe { Registration::new(group, &heap, block.address(), block.len()) }.unwrap();
+            unsafe { Registration::new(group, &heap, block.address(), block.bytes()) }.unwrap();
         assert_eq!([0, 1].map(|r| part.base(r).unwrap() - heap.base(r).unwrap()), [512; 2]);
         part.close(group).unwrap();
         heap.close(group).unwrap();
@@ -295,8 +318,6 @@ fn dropping_is_local_and_never_frees_legacy_memory_under_an_importer() {
         assert!(cluster.take_violations().is_empty());
         let held = cluster.ledger().into_iter().filter(|entry| entry.contains("Legacy("));
         assert_eq!(held.count(), leaked);
-        if leaked > 0 {
-            std::mem::forget(cluster);
-        }
+        cluster.forgive_legacy_leaks();
     }
 }

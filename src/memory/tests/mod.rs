@@ -1,10 +1,12 @@
 //! The memory layer on the simulated cluster and, where a test's name says so, on a GPU.
 
 mod choice;
+mod damage;
 mod devices;
 mod failures;
 mod lifetime;
 mod sharing;
+mod teardown;
 
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
@@ -14,9 +16,10 @@ use crate::driver::application::{Foreign, GRANULE, on_fake_and_gpu};
 use crate::driver::fake::{Cluster, Machine};
 use crate::driver::status::*;
 use crate::driver::{HandleTypes, Place};
+use crate::group::test_damage::meddling;
 use crate::group::test_ranks::{TIMEOUT, on_processes, on_threads};
 use crate::group::{Bootstrap, gather};
-use crate::{Error, Result};
+use crate::{Buffer, Error, Result};
 
 use HandleKind::{Fabric, Fd, Legacy};
 
@@ -115,7 +118,7 @@ fn exercise(
     heap: SymmetricHeap,
 ) -> (HandleKind, Vec<usize>) {
     check_exchange(group, device, heap.bytes(), |peer| heap.base(peer));
-    let reached = (0..heap.size()).filter(|&peer| heap.base(peer).is_some()).collect();
+    let reached = (0..heap.ranks()).filter(|&peer| heap.base(peer).is_some()).collect();
     let kind = heap.handle_kind();
     heap.close(group).unwrap();
     (kind, reached)

@@ -60,7 +60,7 @@ fn allocate_host_numa(group: &dyn Bootstrap, device: &Device, kind: HandleKind) 
 fn grow_and_shrink(group: &dyn Bootstrap, device: &Device, kind: HandleKind) {
     let mut heap = heap(group, device, Some(kind)).unwrap();
     let bases =
-        |heap: &SymmetricHeap| (0..heap.size()).map(|rank| heap.base(rank)).collect::<Vec<_>>();
+        |heap: &SymmetricHeap| (0..heap.ranks()).map(|rank| heap.base(rank)).collect::<Vec<_>>();
     let (first, block) = (bases(&heap), heap.alloc(1).unwrap());
     poke(device, block.address(), 77);
     for _ in 0..2 {

@@ -19,6 +19,9 @@ const TAG: mpi::Tag = 32_741;
 /// 32741: pass a duplicate communicator if your own receives could match that.
 pub struct MpiGroup<'a> {
     communicator: &'a dyn Communicator,
+    /// Asking MPI for these would abort the process once it is finalised.
+    rank: usize,
+    size: usize,
     timeout: Duration,
     /// Once a round fails the ranks are out of step, so all later ones fail alike.
     broken: OnceCell<Error>,
@@ -27,7 +30,11 @@ pub struct MpiGroup<'a> {
 impl<'a> MpiGroup<'a> {
     /// Sends nothing. Each all-gather waits at most `timeout`.
     pub fn new(communicator: &'a impl Communicator, timeout: Duration) -> Self {
-        Self { communicator, timeout, broken: OnceCell::new() }
+        let (rank, size) = match mpi::environment::is_finalized() {
+            true => (0, 1),
+            false => (communicator.rank() as usize, communicator.size() as usize),
+        };
+        Self { communicator, rank, size, timeout, broken: OnceCell::new() }
     }
 
     /// Whether the request finished in time. If not, MPI keeps it, and its buffer must be leaked.
@@ -58,11 +65,11 @@ impl<'a> MpiGroup<'a> {
 
 impl Bootstrap for MpiGroup<'_> {
     fn rank(&self) -> usize {
-        self.communicator.rank() as usize
+        self.rank
     }
 
     fn size(&self) -> usize {
-        self.communicator.size() as usize
+        self.size
     }
 
     fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
@@ -91,7 +98,7 @@ impl Bootstrap for MpiGroup<'_> {
             return Ok(outcomes.into_iter().flatten().collect());
         }
         mem::forget(sent);
-        let error = Error::Absent { missing, waited: Some(self.timeout) };
+        let error = Error::absent(missing, Some(self.timeout));
         Err(self.broken.get_or_init(|| error).clone())
     }
 

@@ -1,0 +1,83 @@
+//! Setting up a buffer on a heap, and losing it.
+
+use std::thread;
+
+use ferro_ep::{Backend, Buffer, Config, ConfigBuilder, Mode};
+
+use crate::*;
+
+pub fn small() -> ConfigBuilder {
+    Config::builder(1, 8, 1).backend(Backend::Host)
+}
+
+pub fn new_buffer(group: &dyn Bootstrap, config: ConfigBuilder) -> Result<Buffer> {
+    Buffer::new(group, &config.build()?)
+}
+
+#[test]
+fn mask_missing_is_refused_where_it_would_do_nothing() {
+    on_threads(2, |group| {
+        let masking = || small().mask_missing(true);
+        for config in [masking().mode(Mode::Throughput), masking().topology(Topology::NoLocal)] {
+            refused(new_buffer(&group, config), "mask_missing needs the latency protocol");
+        }
+        new_buffer(&group, masking()).unwrap().close(&group).unwrap();
+    });
+}
+
+#[test]
+fn a_buffer_that_cannot_grow_names_an_option_that_it_has() {
+    on_threads(1, |group| {
+        refused(new_buffer(&group, small()).unwrap().grow_heap(&group, 9 << 30), "heap_bytes");
+    });
+}
+
+#[test]
+fn a_buffer_and_a_heap_are_different_calls() {
+    on_threads(2, |group| {
+        let outcome = match group.rank() {
+            0 => new_buffer(&group, small()).map(drop),
+            _ => SymmetricHeap::new(&group, HOST, &sized(0)).map(drop),
+        };
+        refused(outcome, "same collective calls in the same order");
+    });
+}
+
+#[test]
+fn ranks_of_different_heaps_are_refused() {
+    on_threads(2, |group| {
+        let mut heaps = vec![new_heap(&group, MIB), new_heap(&group, MIB)];
+        let (mut one, other) = (heaps.remove(group.rank()), heaps.remove(0));
+        let apart = "did not set up together";
+        refused(one.grow(&group, 1), apart);
+        refused(one.shrink(&group), apart);
+        // SAFETY: the range is empty.
+        refused(unsafe { Registration::new(&group, &one, 0, 0) }, apart);
+        refused(one.close(&group), apart);
+        refused(Buffer::with_heap(&group, &small().build().unwrap(), other), apart);
+    });
+}
+
+#[test]
+fn a_panic_drops_a_buffer_without_waiting_and_the_survivor_is_told() {
+    let [survivor, victim] = ThreadGroup::create(2, TIMEOUT).try_into().unwrap();
+    let victim = thread::spawn(move || {
+        let _buffer = new_buffer(&victim, small()).unwrap();
+        std::panic::resume_unwind(Box::new("the rank fails"));
+    });
+    let buffer = new_buffer(&survivor, small()).unwrap();
+    assert!(victim.join().is_err());
+    refused(buffer.close(&survivor), "rank 1 left the group");
+}
+
+#[test]
+fn cycles_of_buffers_and_of_refusals_return_every_descriptor_and_mapping() {
+    on_processes(2, |group| {
+        let before = resources();
+        for _ in 0..20 {
+            new_buffer(group, small()).unwrap().close(group).unwrap();
+            refused(new_buffer(group, small().topology(Topology::NoLocal)), "cannot carry rows");
+        }
+        assert_eq!(resources(), before);
+    });
+}
