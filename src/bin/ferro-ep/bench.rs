@@ -101,14 +101,7 @@ impl Machine {
             );
         }
 
-        let places = team.gather(gpu.as_ref().map(|gpu| gpu.uuid().to_string()))?;
-        let is_first_there = |rank: usize| !places[..rank].contains(&places[rank]);
-        // One rank can fill a GPU's memory bus, but a host's takes all its cores.
-        let bytes = match gpu {
-            Some(_) if is_first_there(team.rank()) => GPU_COPY_BYTES,
-            Some(_) => 0,
-            None => HOST_COPY_BYTES / team.size(),
-        };
+        let (bytes, devices) = share_of_copy(team, gpu.map(|gpu| gpu.uuid().to_string()))?;
         let shape = [bytes / COPY_ROW_BYTES, COPY_ROW_BYTES];
         let source = verify::poisoned(buffer, DType::U8, shape, Memory::Ordinary)?;
         let mut target = buffer.alloc(shape, DType::U8, Memory::Ordinary)?;
@@ -117,9 +110,21 @@ impl Machine {
             Ok(buffer.synchronize()?)
         })?;
         let copied: usize = team.gather(shape[0] * shape[1])?.iter().sum();
-        let devices = (0..team.size()).filter(|&rank| is_first_there(rank)).count();
         Ok(Self { copy_bandwidth: 2.0 * copied as f64 / seconds, devices, time_sliced })
     }
+}
+
+/// How much this rank copies, and how many GPUs or hosts the job has.
+fn share_of_copy(team: &Team, gpu: Option<String>) -> Result<(usize, usize)> {
+    let places = team.gather(gpu.clone().unwrap_or_else(|| team.host.clone()))?;
+    let is_first_there = |rank: usize| !places[..rank].contains(&places[rank]);
+    // One rank can fill a GPU's memory bus, but a host's takes all its cores.
+    let bytes = match gpu {
+        Some(_) if is_first_there(team.rank()) => GPU_COPY_BYTES,
+        Some(_) => 0,
+        None => HOST_COPY_BYTES / places.iter().filter(|&place| *place == team.host).count(),
+    };
+    Ok((bytes, (0..team.size()).filter(|&rank| is_first_there(rank)).count()))
 }
 
 fn uses_mps(gpu: &Device) -> bool {
@@ -132,4 +137,16 @@ fn uses_mps(gpu: &Device) -> bool {
 
 fn rounded(value: f64) -> f64 {
     (value * 1e3).round() / 1e3
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::team::on_hosts;
+
+    #[test]
+    fn each_host_is_a_device_and_copies_in_full() {
+        let shares = on_hosts(&["a", "b", "a"], |team| share_of_copy(team, None).unwrap());
+        assert_eq!(shares, [2, 1, 2].map(|ranks| (HOST_COPY_BYTES / ranks, 2)));
+    }
 }

@@ -76,13 +76,17 @@ fn check_host_memory(team: &Team, job: &Job, workloads: &[Workload]) -> Result<(
     let tensors = workloads.iter().map(Workload::least_bytes).max().unwrap_or(0);
     let stored: usize = workloads.iter().map(Workload::stored_bytes).sum();
     let own = if job.backend == Backend::Host { tensors + stored } else { 0 };
-    // The host backend's ranks are all on one host.
-    let needed: usize = team.gather(own)?.iter().sum();
     let meminfo = fs::read_to_string("/proc/meminfo").unwrap_or_default();
     let available = meminfo.lines().find_map(|line| {
         line.strip_prefix("MemAvailable:")?.trim_end_matches("kB").trim().parse::<usize>().ok()
     });
-    match available {
+    check_room(team, own, available)
+}
+
+fn check_room(team: &Team, own_bytes: usize, available_kib: Option<usize>) -> Result<()> {
+    let needs = team.gather((team.host.clone(), own_bytes))?.into_iter();
+    let needed: usize = needs.filter(|(host, _)| *host == team.host).map(|(_, bytes)| bytes).sum();
+    match available_kib {
         Some(kib) if needed >> 10 > kib => Err(Failure::new(format_args!(
             "the tensors need {} MiB, more memory than this host has free; \
              lower --tokens, --hidden or the rank count",
@@ -163,4 +167,18 @@ fn describe(
         ("min_network_bytes", json!(case.placement.crossing_rows(buffer.domains()) * row_bytes)),
         ("check", json!("ok")),
     ]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::team::on_hosts;
+
+    #[test]
+    fn a_host_needs_room_for_its_own_ranks_only() {
+        let fits = on_hosts(&["a", "b", "a", "b", "b"], |team| {
+            check_room(team, 1 << 20, Some(2048)).is_ok()
+        });
+        assert_eq!(fits, [true, false, true, false, false]);
+    }
 }
