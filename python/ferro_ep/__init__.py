@@ -3,7 +3,7 @@
 `Buffer` is the native interface. `ferro_ep.deep_ep` offers DeepEP's over the same engine.
 """
 
-from ferro_ep._buffer import Buffer, Plan
+from ferro_ep._buffer import Buffer, Counters, Plan
 from ferro_ep._engine import release_dropped
 from ferro_ep.errors import (
     Error,
@@ -20,6 +20,7 @@ from ferro_ep.errors import (
 
 __all__ = [
     "Buffer",
+    "Counters",
     "Error",
     "ExpertIdError",
     "GroupError",

@@ -1,6 +1,7 @@
 """The native interface."""
 
 import contextlib
+import dataclasses
 from contextlib import AbstractContextManager
 from typing import Literal
 
@@ -51,6 +52,23 @@ class Plan:
     def _table(self, name: str) -> Tensor:
         start, end = self._buffer._tables[name]
         return self._memory[start:end]
+
+
+@dataclasses.dataclass(frozen=True)
+class Counters:
+    """One rank's sums over a buffer's life, replays of graphs included.
+
+    Attributes:
+        rows_by_expert: The slots that were routed to each of `local_experts`.
+        waited_by_peer: The seconds for which each rank held up this rank's calls.
+        remote_bytes: Rows and scales read from or written to other ranks of this memory domain.
+        network_bytes: Rows and scales sent to other domains.
+    """
+
+    rows_by_expert: list[int]
+    waited_by_peer: list[float]
+    remote_bytes: int
+    network_bytes: int
 
 
 class Buffer:
@@ -233,6 +251,11 @@ class Buffer:
     def synchronize(self) -> None:
         """Waits for this rank's calls, and raises the first error that their kernels found."""
         self._engine.native.synchronize()
+
+    def counters(self) -> Counters:
+        """Waits for this rank's calls, and reads its counters. It works after a timeout too."""
+        rows, waited, remote, network = self._engine.native.counters()
+        return Counters(rows[: len(self._local_experts)], waited, remote, network)
 
     def regroup(self, group: AnyGroup) -> None:
         """Starts afresh with all or some of the ranks, even after a timeout or a mismatch.

@@ -110,6 +110,13 @@ impl Engine {
         self.locked(py, |buffer| Ok(buffer.domains().to_vec()))
     }
 
+    /// Rows by expert, seconds by rank, remote bytes and network bytes.
+    fn counters(&self, py: Python<'_>) -> PyResult<(Vec<u64>, Vec<f64>, u64, u64)> {
+        let found = self.enqueue(py, Buffer::counters)?;
+        let seconds = found.waited_by_peer.iter().map(Duration::as_secs_f64).collect();
+        Ok((found.rows_by_expert, seconds, found.remote_bytes, found.network_bytes))
+    }
+
     fn mask(&self, py: Python<'_>, rank: usize) -> PyResult<()> {
         self.enqueue(py, |buffer| buffer.mask(rank))
     }

@@ -2,9 +2,11 @@
 
 import functools
 import itertools
+import time
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 from layer import SHARED, assert_close, dense_step, gemm_dtype, layer, leaves, new_buffer, step
@@ -162,3 +164,24 @@ def test_outputs_are_plain_tensors_with_or_without_the_direct_allocator(rank, di
     assert out.is_contiguous()
     assert out.is_inference()
     assert out.untyped_storage().resizable()
+
+
+@MODES
+@collective
+def test_counters_show_the_load_and_a_slow_rank(rank, mode):
+    job, slow, delay = Job(), 1, 0.3
+    x, ids, _ = job.inputs(rank)
+    with new_buffer(rank, max_rows=200, **mode) as buffer:
+        buffer.combine(*buffer.dispatch(x.requires_grad_(), ids)).sum().backward()
+        before = buffer.counters()
+        dist.barrier()
+        time.sleep(delay if rank.index == slow else 0)
+        buffer.dispatch(x, ids)
+        after = buffer.counters()
+    counts = [len(arrivals) for arrivals in job.by_expert(rank.index)]
+    assert before.rows_by_expert == counts
+    assert after.rows_by_expert == [2 * count for count in counts]
+    assert 0 < before.remote_bytes <= after.remote_bytes
+    assert after.network_bytes == 0
+    waited = after.waited_by_peer[slow] - before.waited_by_peer[slow]
+    assert waited == 0 if rank.index == slow else delay / 3 < waited < 30

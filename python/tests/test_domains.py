@@ -29,6 +29,8 @@ def test_a_layer_and_its_gradients_match_one_process(rank):
         assert buffer.domains == [0, 1, 2]
         rows, _ = buffer.dispatch(*job.inputs(rank))
         found = step(functools.partial(layer, buffer), *leaves(job, rank))
+        assert buffer.counters().network_bytes > 0
+        assert buffer.counters().remote_bytes == 0
     assert_same(rows, gather(job.x, job.expanded(rank.index, 8)))
     assert_close(found, dense_step(job, rank))
 
