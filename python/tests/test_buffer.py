@@ -3,6 +3,7 @@
 import functools
 import itertools
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -185,3 +186,22 @@ def test_counters_show_the_load_and_a_slow_rank(rank, mode):
     assert after.network_bytes == 0
     waited = after.waited_by_peer[slow] - before.waited_by_peer[slow]
     assert waited == 0 if rank.index == slow else delay / 3 < waited < 30
+
+
+@collective
+def test_a_second_thread_s_call_follows_one_that_is_waiting(rank):
+    jobs = [Job((9, 3, 20), 1), Job((4, 30, 7), 2)]
+    inputs = [job.inputs(rank) for job in jobs]
+    with new_buffer(rank, max_rows=200, **SHARED) as buffer, ThreadPoolExecutor(1) as thread:
+        buffer.dispatch(*inputs[0])
+        # Rank 0 makes both calls before the others make their first.
+        time.sleep(0 if rank.index == 0 else 0.7)
+        first = thread.submit(buffer.dispatch, *inputs[0])
+        if rank.index == 0:
+            time.sleep(0.5)
+        else:
+            first.result()
+        second = buffer.dispatch(*inputs[1])
+    for job, (rows, _) in zip(jobs, (first.result(), second), strict=True):
+        wanted = gather(job.x, job.expanded(rank.index))
+        assert_same(rows[: len(wanted)], wanted)
