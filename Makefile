@@ -15,7 +15,7 @@ SUBMAKE := $(MAKE) --no-print-directory
 side-by-side = $(SUBMAKE) $(1) & $(SUBMAKE) $(2); status=$$?; wait $$! && exit $$status
 
 .PHONY: build run test test-rust test-hosts test-mpich test-python debug
-.PHONY: lint lint-rust lint-python bench gpu-suite python-suite setup
+.PHONY: lint lint-rust lint-python bench gpu-suite python-suite check-packages setup
 
 # Leaves target/release/ferro-ep.
 build: setup
@@ -88,6 +88,10 @@ python-suite: setup
 	rm -rf $(SUITE) && mkdir -p $(SUITE)
 	cp --parents pyproject.toml $$(find python examples benches -name '*.py') $(SUITE)
 	strip -o $(SUITE)/$(EXTENSION) $(TARGET)/release/$(LIBRARY)
+
+# Installs and runs each package outside the checkout.
+check-packages:
+	scripts/check-packages
 
 setup:
 	@scripts/setup

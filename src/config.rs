@@ -77,6 +77,9 @@ pub struct Config {
 }
 
 impl Config {
+    /// The most ranks of a buffer.
+    pub const MAX_RANKS: usize = abi::MAX_RANKS as usize;
+
     /// Starts a configuration for up to `max_tokens` tokens a rank, each of up to `max_hidden`
     /// channels and `max_topk` experts.
     pub fn builder(max_tokens: usize, max_hidden: usize, max_topk: usize) -> ConfigBuilder {

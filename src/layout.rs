@@ -6,7 +6,7 @@ use crate::error::{Error, Result};
 use crate::plan::{MAX_ROWS, PlanSpec};
 
 /// Parts start on their own cache lines, and so do staged rows.
-const LINE: usize = 128;
+pub(crate) const LINE: usize = 128;
 /// BF16 bytes that one rank should send another between two signals.
 const CHUNK_BYTES: usize = 112 << 10;
 const DEFAULT_RING_CHUNKS: usize = 64;
@@ -33,6 +33,11 @@ pub(crate) fn bins(experts: usize, ranks: usize) -> usize {
     experts + 2 * ranks
 }
 
+/// The most bytes that dispatch stages for a token: its row, and its scales.
+pub(crate) fn widest_token(config: &Config) -> usize {
+    (4 * config.max_hidden).next_multiple_of(LINE) + abi::SLAB_BYTES as usize
+}
+
 /// The part of each rank's heap that the protocol owns.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Window {
@@ -51,18 +56,18 @@ pub(crate) struct Window {
 impl Window {
     pub(crate) fn new(config: &Config, ranks: usize) -> Result<Self> {
         let Config { max_tokens, max_hidden, max_topk, .. } = *config;
-        within("the rank count", ranks, 1, abi::MAX_RANKS as usize)?;
+        within("the rank count", ranks, 1, Config::MAX_RANKS)?;
         within("tokens a rank", max_tokens, 0, MAX_ROWS / ranks / max_topk)?;
 
         let wanted = (CHUNK_BYTES * ranks.div_ceil(max_topk) / (2 * max_hidden)).clamp(4, 256);
         let chunk_tokens = (1 << wanted.ilog2()).min(max_tokens.max(4).next_power_of_two());
         let pitch = |element_bytes: usize| (max_hidden * element_bytes).next_multiple_of(LINE);
-        let widest_slot = (max_topk * pitch(4)).max(pitch(4) + abi::SLAB_BYTES as usize);
+        let widest_slot = (max_topk * pitch(4)).max(widest_token(config));
         let chunks = max_tokens.div_ceil(chunk_tokens).min(DEFAULT_RING_CHUNKS);
         let usual = (chunks * chunk_tokens * max_topk * pitch(2)).min(DEFAULT_RING_BYTES);
         let ring_bytes = config.ring_bytes.unwrap_or(usual).max(chunk_tokens * widest_slot);
 
-        let box_slot_bytes = (max_topk * pitch(2)).max(pitch(4) + abi::SLAB_BYTES as usize);
+        let box_slot_bytes = (max_topk * pitch(2)).max(widest_token(config));
         let box_slots = max_tokens.max(1) * max_topk;
         let counts =
             ranks.next_multiple_of(abi::LATENCY_RANK_STEP as usize) * abi::LATENCY_EXPERTS as usize;

@@ -27,6 +27,9 @@ pub struct PlanSpec {
 }
 
 impl PlanSpec {
+    /// The most experts of all ranks together.
+    pub const MAX_EXPERTS: usize = abi::MAX_EXPERTS as usize;
+
     /// One row for each token and rank, ordered by source rank, then token.
     pub fn compact(experts: usize, topk: usize) -> Self {
         Self {
@@ -91,7 +94,7 @@ impl PlanSpec {
     }
 
     pub(crate) fn check(&self, config: &Config, ranks: usize) -> Result<()> {
-        within("the expert count", self.experts, 1, abi::MAX_EXPERTS as usize)?;
+        within("the expert count", self.experts, 1, Self::MAX_EXPERTS)?;
         within("the plan's top-k", self.topk, 1, config.max_topk)?;
         within("the plan's token limit", self.max_tokens.unwrap_or(0), 0, config.max_tokens)?;
         within("the expert alignment", self.alignment, 1, MAX_ALIGNMENT)?;

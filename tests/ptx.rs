@@ -10,9 +10,17 @@ fn broken_rules(function: &str) -> Vec<&'static str> {
         .collect();
     let has = |start: &str| instructions.iter().any(|found| found.starts_with(start));
     let is_flag_access = |found: &&&str| {
-        ["ld.acquire", "ld.relaxed", "st.relaxed", "st.release", "fence.acq_rel", "fence.sc"]
-            .iter()
-            .any(|start| found.starts_with(start))
+        [
+            "ld.acquire",
+            "ld.relaxed",
+            "st.relaxed",
+            "st.release",
+            "fence.acq_rel",
+            "fence.sc",
+            "atom.relaxed",
+        ]
+        .iter()
+        .any(|start| found.starts_with(start))
     };
     let (loads, stores) = (has("cp.async.bulk.shared"), has("cp.async.bulk.global"));
     let rules = [
@@ -61,6 +69,19 @@ fn every_kernel_keeps_the_rules() {
         assert_eq!(broken_rules(function), [""; 0], "in {}", name(function));
         let is_plain = name(function).contains("_plain");
         assert!(!is_plain || !function.contains("cp.async.bulk"), "{} uses TMA", name(function));
+    }
+}
+
+#[test]
+fn every_kernel_that_meets_other_ranks_fences_signals_and_acquires() {
+    let functions = functions();
+    let meets = |function: &&String| {
+        name(function).contains(".entry") && !name(function).contains("collect_weights")
+    };
+    for kernel in functions.iter().filter(meets) {
+        for instruction in ["fence.acq_rel.sys", "st.relaxed.sys", "ld.acquire.sys"] {
+            assert!(kernel.contains(instruction), "{} has no {instruction}", name(kernel));
+        }
     }
 }
 

@@ -65,12 +65,14 @@ impl Buffer {
         self.needs_one_domain()?;
         // SAFETY: that is the header's field, and it is private to this rank.
         let own = unsafe { self.read_header::<abi::Control>(CONTROL) };
-        let offer = own.map(|own| (self.rank(), own.completed_calls));
+        let offer = own.map(|own| (self.heap.id(), self.rank(), own.completed_calls));
         let members = gather(group, "regroup", offer)?;
-        let mut ranks: Vec<_> = members.iter().map(|&(rank, _)| rank).collect();
+        let mut ranks: Vec<_> = members.iter().map(|&(_, rank, _)| rank).collect();
         ranks.sort_unstable();
         ranks.dedup();
-        let distinct = ranks.len() == members.len() && ranks.last() < Some(&self.ranks());
+        let is_own =
+            members.iter().all(|&(id, rank, _)| id == self.heap.id() && rank < self.ranks());
+        let distinct = is_own && ranks.len() == members.len();
         let checked = distinct.then_some(()).ok_or_else(|| {
             Error::invalid(
                 "the group holds ranks of different buffers",
@@ -80,7 +82,7 @@ impl Buffer {
         agree(group, "check the group", checked)?;
 
         // No flag is ahead of its sender's last completed call by more than two.
-        let epoch = members.iter().map(|&(_, calls)| calls).max().unwrap_or(0);
+        let epoch = members.iter().map(|&(.., calls)| calls).max().unwrap_or(0);
         let restarted = self.restart(&ranks, epoch.saturating_add(2));
         agree(group, "restart the buffer", restarted)
     }

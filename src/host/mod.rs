@@ -17,6 +17,7 @@ pub(crate) use self::greeting::{Judge, Verdict};
 use self::signal::Link;
 use crate::abi;
 use crate::error::{Error, Result};
+use crate::layout::LINE;
 use crate::tensor::{Storage, stored};
 
 /// # Safety
@@ -54,7 +55,6 @@ pub(crate) unsafe fn run(call: &abi::Call) {
 
 /// Zeroed memory that starts on a cache line.
 pub(crate) fn alloc(bytes: usize) -> Result<(u64, Storage)> {
-    const LINE: usize = 128;
     let mut memory = bytemuck::try_zeroed_vec::<u8>(bytes + LINE).map_err(|()| {
         Error::invalid(format!("the host cannot allocate {bytes} bytes"), "use a smaller shape")
     })?;

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::cohort::Cohort;
 use super::descriptor::{Descriptor, Manifest, inconsistent};
 use super::segment::Span;
-use super::topology::{Domains, Endpoint, limit_of};
+use super::topology::{Endpoint, Partition, limit_of};
 use super::{Access, HandleKind, Location, MemoryKind, Topology, export, import};
 use crate::driver::first_release_error;
 use crate::group::fd_server::{FdServer, Ticket};
@@ -59,12 +59,12 @@ impl Roster {
         Ok(Self { cohort, rank, ranks, location, node_size, timeout })
     }
 
-    pub(super) fn domains(&self, kind: HandleKind) -> Domains {
-        Domains::of(&self.ranks, kind, self.node_size)
+    pub(super) fn domains(&self, kind: HandleKind) -> Partition {
+        Partition::of(&self.ranks, kind, self.node_size)
     }
 
     /// Whether this rank's domain holds a rank of another process.
-    pub(super) fn crosses_processes(&self, domains: &Domains) -> bool {
+    pub(super) fn crosses_processes(&self, domains: &Partition) -> bool {
         let process = |rank: usize| self.ranks[rank].identity.process;
         (0..self.ranks.len())
             .any(|peer| domains.joins(self.rank, peer) && process(peer) != process(self.rank))
@@ -72,7 +72,7 @@ impl Roster {
 
     /// For when the ranks cannot agree that their imports are closed. Freeing legacy memory under
     /// an importer is undefined, so the library's own is leaked. Mappings keep other kinds alive.
-    pub(super) fn abandon(&self, domains: &Domains, own: &Span) {
+    pub(super) fn abandon(&self, domains: &Partition, own: &Span) {
         let is_ours = own.first().buffer_id.is_none();
         if is_ours && own.first().id.kind == MemoryKind::Legacy && self.crosses_processes(domains) {
             tracing::warn!(own.bytes, "memory on legacy handles was not closed; leaking it");
@@ -84,8 +84,8 @@ impl Roster {
     pub(super) fn choose<T>(
         &self,
         forced: Option<HandleKind>,
-        mut attempt: impl FnMut(HandleKind, &Domains) -> Attempt<T>,
-    ) -> Result<(HandleKind, Domains, T)> {
+        mut attempt: impl FnMut(HandleKind, &Partition) -> Attempt<T>,
+    ) -> Result<(HandleKind, Partition, T)> {
         let with_domains = |kind| (kind, self.domains(kind));
         let mut kinds: Vec<_> =
             self.location.handle_kinds(None)?.into_iter().map(with_domains).collect();
@@ -123,7 +123,7 @@ impl Roster {
     }
 
     /// A forced kind must not quietly split a domain.
-    fn require_reach(&self, kind: HandleKind, widest: &Domains) -> Result<()> {
+    fn require_reach(&self, kind: HandleKind, widest: &Partition) -> Result<()> {
         let Some((a, b)) = self.domains(kind).parted_pair(widest) else { return Ok(()) };
         let (a, b, limit) = (self.name(a), self.name(b), limit_of(kind));
         Err(Error::invalid(
@@ -147,7 +147,7 @@ impl Roster {
     pub(super) fn swap(
         &self,
         group: &dyn Bootstrap,
-        domains: &Domains,
+        domains: &Partition,
         mine: Result<Option<Descriptor>>,
         expected: impl Fn(usize, Option<&Span>) -> bool,
     ) -> Attempt<Spans> {

@@ -10,7 +10,7 @@ use super::allocation::{Recipe, round_up};
 use super::arena::{ALIGNMENT, Arena, HeapBlock};
 use super::exchange::{self, Attempt, Roster, Spans};
 use super::segment::{Extent, Span};
-use super::topology::Domains;
+use super::topology::Partition;
 use super::{HandleKind, Location, Topology, classify, offset_within};
 use crate::error::lock;
 use crate::group::{Bootstrap, agree, compare, gather, vote};
@@ -70,7 +70,7 @@ impl HeapOptions {
 /// allocated until the process exits.
 pub struct SymmetricHeap {
     pub(super) roster: Roster,
-    pub(super) domains: Domains,
+    pub(super) domains: Partition,
     kind: HandleKind,
     bases: Vec<Option<u64>>,
     base: u64,
@@ -139,7 +139,7 @@ impl SymmetricHeap {
 
     fn assemble(
         roster: Roster,
-        domains: Domains,
+        domains: Partition,
         kind: HandleKind,
         granularity: Option<usize>,
         own: Span,
@@ -277,7 +277,7 @@ impl SymmetricHeap {
 fn share(
     group: &dyn Bootstrap,
     roster: &Roster,
-    domains: &Domains,
+    domains: &Partition,
     kind: Option<HandleKind>,
     own: Result<Span>,
     places: &[Option<u64>],

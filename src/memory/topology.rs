@@ -97,7 +97,7 @@ impl fmt::Display for Endpoint {
 
 /// Each rank's memory domain, named by its lowest rank.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Domains(pub Vec<usize>);
+pub(super) struct Partition(pub Vec<usize>);
 
 #[derive(PartialEq, Eq, Hash)]
 enum Reach<'a> {
@@ -105,7 +105,7 @@ enum Reach<'a> {
     Host(&'a HostId, Option<u64>),
 }
 
-impl Domains {
+impl Partition {
     /// The domains that `kind` could form. Only an import shows that it does.
     pub(super) fn of(ranks: &[Endpoint], kind: HandleKind, node_size: usize) -> Self {
         // A container without NVML is still in its host's clique.

@@ -10,14 +10,13 @@ use crate::driver::PinnedMemory;
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::group::Message;
-use crate::layout::Window;
+use crate::layout::{LINE, Window, widest_token};
 use crate::memory::Location;
 use crate::tensor::{Storage, stored};
 
 /// What one chunk should bring from each source: enough to keep a fast link busy.
 const MESSAGE_BYTES: usize = 4 << 20;
 const MOST_HALF_BYTES: usize = 64 << 20;
-const LINE: usize = 128;
 
 /// Reads `count` plain structures from the backend's memory, after all earlier calls.
 ///
@@ -83,9 +82,9 @@ impl Staging {
         let rows = domains.rows_per_token(config.max_topk);
         let usual = (rows * MESSAGE_BYTES.min(config.max_tokens * 2 * config.max_hidden))
             .min(MOST_HALF_BYTES);
-        let widest_token = rows * (4 * config.max_hidden + abi::SLAB_BYTES as usize);
+        let widest = rows * widest_token(config);
         let half_bytes =
-            usual.min(config.ring_bytes.unwrap_or(usual)).max(widest_token).next_multiple_of(LINE);
+            usual.min(config.ring_bytes.unwrap_or(usual)).max(widest).next_multiple_of(LINE);
 
         let (address, memory) = engine.alloc(2 * half_bytes)?;
         let mut staging =
@@ -118,7 +117,10 @@ impl Staging {
     }
 
     /// Enqueues the copies that bring messages to the transport's side, or back from it.
-    pub(super) fn mirror(
+    ///
+    /// # Safety
+    /// [`message`](Self::message) must have made them, from ranges of the staging memory.
+    pub(super) unsafe fn mirror(
         &self,
         engine: &mut Engine,
         messages: &[Message],
@@ -130,7 +132,7 @@ impl Staging {
         messages.iter().try_for_each(|message| {
             let (pinned, device) = (message.address, message.address - mirror + self.address);
             let (to, from) = if outbound { (pinned, device) } else { (device, pinned) };
-            // SAFETY: `message` made the range from one of the staging memory's.
+            // SAFETY: the caller's contract.
             unsafe { engine.copy(to, from, message.bytes) }
         })
     }
@@ -149,7 +151,7 @@ pub(super) struct Solo {
 }
 
 impl Solo {
-    /// The most slots in a call that sends values along the outbox.
+    /// The most rows that one call weighs, which the outbox has room for.
     pub(super) const SLOTS: usize = 1 << 14;
 
     pub(super) fn new(engine: &mut Engine) -> Result<Self> {

@@ -9,6 +9,7 @@ mod memory;
 mod plans;
 mod route;
 mod rows;
+mod traffic;
 mod wire;
 
 use std::time::{Duration, Instant};

@@ -4,7 +4,8 @@
 //! within the domain, is for a step that is no later on the other rank. So no waits form a cycle.
 
 use super::memory::{Solo, download, upload};
-use super::plans::{self, Batch, Chunk, Routed, Tables, Traffic};
+use super::plans::{self, Routed, Tables};
+use super::traffic::{Batch, Chunk, Traffic};
 use super::{Network, Outcome};
 use crate::abi;
 use crate::engine::Engine;
@@ -40,8 +41,9 @@ struct Flight {
     receives: Vec<Message>,
 }
 
-/// Each method is `unsafe` as [`Network::run`] is, and takes a call that all ranks have agreed to.
 impl Network {
+    /// # Safety
+    /// As for [`run`](Self::run), and all ranks must have agreed to the call.
     pub(super) unsafe fn dispatch(
         &mut self,
         engine: &mut Engine,
@@ -54,6 +56,8 @@ impl Network {
         unsafe { self.pipeline(engine, &schedule, true) }
     }
 
+    /// # Safety
+    /// As for [`run`](Self::run), and all ranks must have agreed to the call.
     pub(super) unsafe fn combine(
         &mut self,
         engine: &mut Engine,
@@ -73,6 +77,9 @@ impl Network {
     }
 
     /// Dispatches the gradient, weighs it where it has landed, and sends the dot products home.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run), and all ranks must have agreed to the call.
     pub(super) unsafe fn combine_backward(
         &mut self,
         engine: &mut Engine,
@@ -117,6 +124,9 @@ impl Network {
     }
 
     /// Rows go from their homes to the experts if `outbound`, and else back.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run), and all ranks must have agreed to the call.
     unsafe fn pipeline(
         &mut self,
         engine: &mut Engine,
@@ -231,7 +241,8 @@ impl Network {
             batches.iter().flat_map(of_batch).filter(|message| message.bytes > 0).collect()
         };
         let (sends, receives) = (messages(sent), messages(received));
-        self.staging.mirror(engine, &sends, true)?;
+        // SAFETY: `Staging::message` made them.
+        unsafe { self.staging.mirror(engine, &sends, true) }?;
         self.drain(engine)?;
         self.counters.network_bytes +=
             sends.iter().map(|message| message.bytes as u64).sum::<u64>();
@@ -242,6 +253,7 @@ impl Network {
 
     fn land(&mut self, engine: &mut Engine, flight: Flight) -> Outcome {
         self.wire.finish(flight.transfer)?;
-        Ok(self.staging.mirror(engine, &flight.receives, false)?)
+        // SAFETY: `Staging::message` made them.
+        Ok(unsafe { self.staging.mirror(engine, &flight.receives, false) }?)
     }
 }

@@ -61,6 +61,19 @@ fn the_oracle_quantises() {
     assert_eq!(fp8::quantized(&input, ScaleFormat::Ue8m0).1.row(1), [129, 0, 0, 0]);
 }
 
+/// The backends give the oracle's bits, so this holds for them too.
+#[test]
+fn quantising_keeps_zeros_and_finite_values() {
+    let largest = ferro_ep::bf16::MAX.to_f32();
+    let input = Table::from_values(vec![0.0, 0.0, 1e-40, -1e-40, largest, -largest], 2);
+    for format in [ScaleFormat::F32, ScaleFormat::PowerOfTwo] {
+        let (data, scales) = fp8::quantized(&input, format);
+        assert!(values(&scales).iter().all(|scale| scale.is_normal()));
+        assert_eq!([data.row(0), data.row(1)], [[0, 0], [0, 0x80]]);
+        assert!(data.row(2).iter().all(|byte| (0x70..0x7f).contains(&(byte & 0x7f))));
+    }
+}
+
 /// Flips `bits` in the byte that lies `offset` after the start of `view`.
 fn corrupt(station: &mut Station, view: View, offset: u64, bits: u8) {
     let (address, backend) = (view.address() + offset, station.buffer.backend());

@@ -6,8 +6,11 @@
 mod checker;
 mod gpu;
 mod harness;
+mod limits;
+mod losses;
 #[path = "../../src/bin/ferro-ep/oracle/mod.rs"]
 mod oracle;
+mod profiler;
 mod scenarios;
 
 use harness::{Rig, Scenario};
@@ -97,6 +100,7 @@ macro_rules! with_data_scenarios {
                 uneven_and_zero_tokens,
                 all_tokens_to_one_rank,
                 repeated_ids,
+                empty_tensors_at_address_zero,
                 masked_slots_with_nan_weights,
                 aligned_experts,
                 experts_at_a_fixed_capacity,
@@ -112,6 +116,7 @@ macro_rules! with_data_scenarios {
                 fused_quantisation_of_edge_blocks,
             ],
             random: [random_steps],
+            counters: [a_hot_expert_stands_out, a_slow_rank_stands_out],
         }}
     };
 }
@@ -159,7 +164,13 @@ macro_rules! with_common_scenarios {
 
 with_common_scenarios! {
     in_one_domain! { throughput: std::convert::identity, also: gpu_plain_loads, }
-    { masks: [a_masked_rank_is_left_out, survivors_regroup_after_a_timeout], }
+    {
+        masks: [
+            a_masked_rank_is_left_out,
+            survivors_regroup_after_a_timeout,
+            ranks_of_different_buffers_cannot_regroup,
+        ],
+    }
 }
 
 with_common_scenarios! {
@@ -192,6 +203,7 @@ suite! {
         plans: [a_short_row_budget, a_short_output, exact_allocation, a_plan_routed_again],
         faults: [ids_out_of_range, calls_that_differ, a_late_rank, an_absent_rank],
         random: [random_steps],
+        counters: [a_hot_expert_stands_out, a_slow_rank_stands_out],
     },
 }
 
@@ -217,7 +229,7 @@ with_data_scenarios! {
             the_capacity_decides_the_mode_and_bounds_the_buffer,
         ],
         plans: [the_worst_case_is_enough, hundreds_of_live_plans, a_plan_routed_again],
-        order: [calls_back_to_back_with_slow_ranks, sm_budgets_that_differ],
+        order: [calls_back_to_back_with_slow_ranks, sm_budgets_that_differ, calls_from_two_threads],
         faults: [ids_out_of_range, bad_arguments, a_late_rank],
         masks: [a_masked_rank_is_left_out, survivors_regroup_after_a_timeout, a_missing_rank_is_masked],
     }

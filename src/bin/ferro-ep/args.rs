@@ -6,13 +6,11 @@ use std::time::Duration;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use ferro_ep::memory::{Device, HandleKind, Topology};
-use ferro_ep::{Backend, ConfigBuilder, Memory, Mode};
+use ferro_ep::{Backend, Config, ConfigBuilder, Memory, Mode, PlanSpec};
 
 use crate::doctor;
 use crate::failure::{Failure, Result};
 
-pub const MAX_RANKS: usize = 256;
-pub const MAX_EXPERTS: usize = 2048;
 /// Of all ranks together. The oracle keeps about 100 bytes for each, in every process.
 pub const MAX_SLOTS: usize = 1 << 25;
 pub const DEFAULT_TIMEOUT_MS: u64 = 30_000;
@@ -62,7 +60,7 @@ impl Cli {
 #[derive(Debug, Args)]
 pub struct GroupArgs {
     /// Ranks to start as threads, without mpirun [default: 8 on a GPU, 2 on the host]
-    #[arg(long, value_name = "N", value_parser = from_one_to(MAX_RANKS))]
+    #[arg(long, value_name = "N", value_parser = from_one_to(Config::MAX_RANKS))]
     pub ranks: Option<usize>,
 
     /// Where the rows live
@@ -139,7 +137,7 @@ pub struct JobArgs {
     pub hidden: usize,
 
     /// Experts of all ranks together [default: 256, or as many as --routing names]
-    #[arg(long, value_name = "N", value_parser = from_one_to(MAX_EXPERTS))]
+    #[arg(long, value_name = "N", value_parser = from_one_to(PlanSpec::MAX_EXPERTS))]
     pub experts: Option<usize>,
 
     /// Experts of a token [default: 8, or that of --routing]

@@ -3,11 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferro_ep::{Backend, Config, ConfigBuilder};
+use ferro_ep::{Backend, Config, ConfigBuilder, PlanSpec};
 
-use crate::args::{
-    JobArgs, MAX_EXPERTS, MAX_RANKS, MAX_SLOTS, ModeChoice, Op, Payload, RowMemory, RowOrder,
-};
+use crate::args::{JobArgs, MAX_SLOTS, ModeChoice, Op, Payload, RowMemory, RowOrder};
 use crate::failure::{Failure, Result};
 use crate::npy::Recording;
 use crate::oracle::noise::Seed;
@@ -61,8 +59,11 @@ impl Job {
         let file = args.routing.as_deref().map(Recording::read).transpose()?;
         let file_ranks = file.as_ref().and_then(|file| file.ranks);
         let ranks = ranks.or(file_ranks).unwrap_or(if on_gpu { 8 } else { 2 });
-        if ranks > MAX_RANKS {
-            return Err(Failure::usage(format_args!("{ranks} ranks; use at most {MAX_RANKS}")));
+        if ranks > Config::MAX_RANKS {
+            return Err(Failure::usage(format_args!(
+                "{ranks} ranks; use at most {}",
+                Config::MAX_RANKS
+            )));
         }
         let (experts, topk, all_tokens) = match &file {
             Some(file) => shape_of_file(args, file, ranks)?,
@@ -140,7 +141,7 @@ fn shape_of_file(args: &JobArgs, file: &Recording, ranks: usize) -> Result<(usiz
         format!("has {tokens} tokens a rank but --tokens is {wanted}; ask for at most {tokens}")
     } else {
         // An id past the limit is left for the library to report, with its token and slot.
-        let valid = file.ids.iter().filter(|id| (0..MAX_EXPERTS as i64).contains(id));
+        let valid = file.ids.iter().filter(|id| (0..PlanSpec::MAX_EXPERTS as i64).contains(id));
         let named = valid.max().map_or(1, |&last| last as usize + 1);
         return Ok((args.experts.unwrap_or(named), file.topk, tokens));
     };

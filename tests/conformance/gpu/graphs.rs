@@ -24,7 +24,7 @@ fn with_stream(rank: Rank, work: impl FnOnce(&mut Station, &Arc<CudaStream>)) {
 }
 
 /// The barriers keep other threads from synchronising the context during the capture.
-fn capture(
+pub fn capture(
     station: &mut Station,
     stream: &Arc<CudaStream>,
     calls: impl FnOnce(&mut Buffer) -> ferro_ep::Result<()>,
@@ -81,7 +81,7 @@ fn graphs_and_eager_calls_share_a_buffer_in_any_order() {
         with_stream(rank, |station, stream| {
             let homes = [vec![Ordinary], vec![Shared], vec![Shared, Ordinary], vec![Ordinary]];
             let layer = |(index, (tokens, row_homes)): (usize, _)| {
-                let (layout, tokens) = (LAYOUTS[index % 2], vec![tokens]);
+                let (layout, tokens) = (LAYOUTS[usize::from(index != 3)], vec![tokens]);
                 let step = Step { layout, tokens, row_homes, ..Step::default() };
                 Prepared::new(station, &Step { seed: index as u64, ..step })
             };

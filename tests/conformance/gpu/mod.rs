@@ -1,7 +1,9 @@
 //! What only a GPU has, or has room for.
 
+mod crowded;
 mod graphs;
 mod large;
+mod soak;
 mod streams;
 
 use std::sync::Arc;

@@ -4,11 +4,12 @@ use ferro_ep::{DType, PlanSpec, Routing, View, ViewMut};
 
 use super::new_stream;
 use crate::RANKS;
-use crate::harness::{EXPERT_MAJOR, Home, Prepared, Rig, Step, assert_says};
+use crate::harness::{EXPERT_MAJOR, Home, Prepared, Rank, Rig, Step, assert_says};
 use crate::oracle::table::Table;
 use crate::oracle::{sum, verify};
 
-/// Nothing waits between the slow fill of the output, the calls, and the reading of the result.
+/// Nothing waits between the slow fill of the output, the calls, the dropping of the inputs, and the
+/// reading of the result.
 #[test]
 #[ignore = "needs a GPU"]
 fn cudarc_slices_are_used_in_the_order_of_their_stream() {
@@ -40,7 +41,9 @@ fn cudarc_slices_are_used_in_the_order_of_their_stream() {
                     output,
                 )?;
                 let output = ViewMut::from_cuda(&mut combined, step.hidden)?;
-                buffer.combine(&plan, View::from_cuda(&expert_rows, step.hidden)?, output)
+                buffer.combine(&plan, View::from_cuda(&expert_rows, step.hidden)?, output)?;
+                drop((ids, tokens, expert_rows));
+                Ok(())
             });
             outcome.unwrap();
 
@@ -73,7 +76,7 @@ fn host_memory_and_slices_of_another_stream_are_refused() {
 #[test]
 #[ignore = "needs a GPU"]
 fn every_call_may_be_on_another_stream() {
-    Rig::GPU.on_threads(2, |rank| {
+    let scenario = |rank: Rank| {
         rank.with_default(|station| {
             let streams = [new_stream(station), new_stream(station)];
             let (tokens, row_homes) = (vec![512], vec![Home::Ordinary]);
@@ -93,5 +96,7 @@ fn every_call_may_be_on_another_stream() {
             outcome.unwrap();
             layers.iter().for_each(|layer| layer.check_all(station));
         });
-    });
+    };
+    Rig::GPU.on_threads(2, scenario);
+    Rig::GPU.latency().on_threads(2, scenario);
 }

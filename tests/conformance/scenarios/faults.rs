@@ -3,6 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
+use ferro_ep::memory::{HandleKind, Topology};
 use ferro_ep::{Buffer, DType, Error, Input, Output, PlanSpec, Routing, ScaleFormat, Sum};
 
 use crate::harness::{
@@ -100,6 +101,11 @@ pub fn configs_that_differ(rank: Rank) {
         ("max_topk", rank.config(8, 16, 3)),
         ("heap_bytes", rank.config(8, 16, 2).heap_bytes(1)),
         ("ring_bytes", rank.config(8, 16, 2).ring_bytes(0)),
+        ("mode", rank.config(8, 16, 2).mode(None)),
+        ("backend", rank.config(8, 16, 2).backend(None)),
+        ("handle", rank.config(8, 16, 2).handle(HandleKind::Fd)),
+        ("topology", rank.config(8, 16, 2).topology(Topology::VirtualNodes(1))),
+        ("mask_missing", rank.config(8, 16, 2).mask_missing(true)),
     ] {
         let config = if rank.is_last() { config } else { rank.config(8, 16, 2) };
         match Buffer::new(rank.group, &config.build().unwrap()) {
@@ -172,19 +178,23 @@ pub fn an_absent_rank(rank: Rank) {
             let mut prepared = Prepared::new(station, &Step::default());
             prepared.run_call(station, Call::Route);
             let present = !rank.is_last();
-            let attend =
-                |buffer: &mut _| if present { prepared.enqueue(buffer, call) } else { Ok(()) };
+            // The last rank stays away because its batch is too large.
+            let too_many = Guarded::output(station, Home::Ordinary, DType::I32, [65, 4]);
+            let attend = |buffer: &mut Buffer| match present {
+                true => prepared.enqueue(buffer, call),
+                false => buffer.route(&mut prepared.plan, Routing::new(too_many.view())),
+            };
             rank.barrier();
             let start = Instant::now();
             let outcome = station.together(attend);
-            assert!(start.elapsed() < 2 * deadline, "the deadline passed twice");
+            assert!(start.elapsed() < deadline + Duration::from_secs(1), "{:?}", start.elapsed());
             if !present {
-                return;
+                return assert_says(outcome, &["65 tokens", "exceed the limit"]);
             }
             match outcome {
-                Err(Error::Timeout { operation, missing, timeout, .. }) => {
+                Err(Error::Timeout { operation, sequence, missing, timeout, .. }) => {
                     assert!(operation.contains(name), "{operation} timed out");
-                    assert_eq!((missing, timeout), (vec![rank.count() - 1], deadline));
+                    assert_eq!((sequence, missing, timeout), (2, vec![rank.count() - 1], deadline));
                 }
                 other => panic!("expected a timeout, not {other:?}"),
             }

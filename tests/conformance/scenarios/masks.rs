@@ -127,6 +127,12 @@ pub fn survivors_regroup_after_a_timeout(rank: Rank) {
     );
 }
 
+pub fn ranks_of_different_buffers_cannot_regroup(rank: Rank) {
+    let mut buffers = [0, 1].map(|_| rank.buffer(rank.config(8, 8, 1).heap_bytes(0)));
+    assert_says(buffers[usize::from(rank.is_last())].regroup(rank.group), &["different buffers"]);
+    buffers.into_iter().for_each(|buffer| buffer.close(rank.group).unwrap());
+}
+
 /// The rank is lost before a dispatch, or between a dispatch and its combine.
 pub fn a_missing_rank_is_masked(rank: Rank) {
     let config = rank.config(64, 272, 4).timeout(DEADLINE).mask_missing(true);

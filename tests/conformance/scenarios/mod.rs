@@ -1,5 +1,6 @@
 //! What each rank does in each test. All but `any_rank_count` need at least two ranks.
 
+pub mod counters;
 pub mod decode;
 pub mod domains;
 pub mod faults;

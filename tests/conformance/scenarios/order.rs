@@ -49,6 +49,23 @@ pub fn calls_back_to_back_with_slow_ranks(rank: Rank) {
     });
 }
 
+/// `&mut` orders them. No thread has used the GPU before.
+pub fn calls_from_two_threads(rank: Rank) {
+    rank.with_default(|station| {
+        let mut prepared =
+            Prepared::new(station, &Step { layout: EXPERT_MAJOR, ..Step::default() });
+        let outcome = station.together(|buffer| {
+            prepared.calls().into_iter().try_for_each(|call| {
+                thread::scope(|scope| {
+                    scope.spawn(|| prepared.enqueue(buffer, call)).join().unwrap()
+                })
+            })
+        });
+        outcome.unwrap();
+        prepared.check_all(station);
+    });
+}
+
 pub fn sm_budgets_that_differ(rank: Rank) {
     let step = Step { tokens: vec![400, 130, 257], topk: 8, hidden: 144, ..Step::default() };
     let payload = Payload::Quantized { format: ScaleFormat::F32, to: Strides::ColumnMajor };

@@ -1,6 +1,6 @@
 //! Steps drawn at random from everything that the other scenarios vary one at a time.
 
-use std::env;
+use std::{env, iter};
 
 use ferro_ep::DType;
 use proptest::collection::vec;
@@ -71,17 +71,20 @@ prop_compose! {
     }
 }
 
-/// Every rank draws the same steps. One that fails is printed whole but not shrunk, since the
-/// ranks are out of step by then.
-pub fn random_steps(rank: Rank) {
+/// The same on every rank.
+pub fn steps() -> impl Iterator<Item = Step> {
     let seed = env::var("FERRO_EP_TEST_SEED").map_or(0, |seed| seed.parse().unwrap());
     let mut runner =
         TestRunner::new(Config { rng_seed: RngSeed::Fixed(seed), ..Config::default() });
+    iter::repeat_with(move || step().new_tree(&mut runner).unwrap().current())
+}
+
+/// A step that fails is printed whole but not shrunk, since the ranks are out of step by then.
+pub fn random_steps(rank: Rank) {
+    let mut steps = steps();
     for ring_bytes in [None, Some(0)] {
         rank.with(rank.config(150, 640, 32).ring_bytes(ring_bytes), |station| {
-            for _ in 0..STEPS / 2 {
-                step().new_tree(&mut runner).unwrap().current().run(station);
-            }
+            steps.by_ref().take(STEPS / 2).for_each(|step| step.run(station));
         });
     }
 }

@@ -1,8 +1,8 @@
 //! Sizes and routings.
 
-use ferro_ep::{DType, ScaleFormat};
+use ferro_ep::{DType, PlanSpec, Routing, ScaleFormat, View, ViewMut};
 
-use crate::harness::{Home, LAYOUTS, Pattern, Payload, Rank, Step, Strides, Values};
+use crate::harness::{Home, LAYOUTS, Pattern, Payload, Rank, Room, Step, Strides, Values};
 use crate::oracle::placement::Layout;
 
 pub fn any_rank_count(rank: Rank) {
@@ -80,6 +80,33 @@ pub fn repeated_ids(rank: Rank) {
     rank.with_default(|station| {
         for topk in [2, 32] {
             Step { topk, pattern: Pattern::Repeated, ..Step::default() }.run_every_way(station);
+        }
+    });
+    // A full batch in which every slot names one expert fills the worst case.
+    let (pattern, room) = (Pattern::LastExperts(1), Room::WorstCase);
+    let full = Step { tokens: vec![64], pattern, room, ..Step::default() };
+    rank.with(rank.config(64, 272, 4), |station| full.run_every_way(station));
+}
+
+/// As frameworks have them. Here no rank sends or receives.
+pub fn empty_tensors_at_address_zero(rank: Rank) {
+    rank.with_default(|station| {
+        let backend = station.buffer.backend();
+        // SAFETY: it has no elements.
+        let empty = |dtype, columns| unsafe {
+            View::from_raw(0, dtype, [0, columns], [columns, 1], backend)
+        };
+        // SAFETY: likewise.
+        let output = || unsafe { ViewMut::from_view(empty(DType::Bf16, 8)) };
+        for spec in [PlanSpec::compact(16, 2), PlanSpec::expert_major(16, 2)] {
+            let mut plan = station.buffer.plan(spec).unwrap();
+            let outcome = station.together(|buffer| {
+                let routing = Routing::new(empty(DType::I64, 2)).weights(empty(DType::F32, 2));
+                buffer.dispatch(&mut plan, routing, empty(DType::Bf16, 8), output())?;
+                buffer.combine(&plan, empty(DType::Bf16, 8), output())
+            });
+            outcome.unwrap();
+            assert_eq!(station.buffer.counts(&plan).unwrap().rows, 0);
         }
     });
 }

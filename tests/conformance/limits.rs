@@ -1,0 +1,85 @@
+//! How memory grows, and what is refused.
+
+use std::time::{Duration, Instant};
+
+use ferro_ep::group::Bootstrap;
+use ferro_ep::{Backend, Buffer, Config, DType, Memory, Mode, PlanSpec, Result};
+
+use crate::harness::{Rig, assert_says};
+
+#[test]
+fn memory_grows_no_faster_than_the_batch() {
+    Rig::HOST.on_threads(8, |rank| {
+        let [usual, tenfold] = [4096, 40_960].map(|tokens| {
+            let buffer = rank.buffer(rank.config(tokens, 7168, 8).heap_bytes(0));
+            let plans = [PlanSpec::compact(256, 8), PlanSpec::expert_major(256, 8)];
+            let [compact, by_expert] = plans.map(|spec| buffer.plan_bytes(spec).unwrap());
+            let sizes = [buffer.staging_bytes(), compact, by_expert];
+            buffer.close(rank.group).unwrap();
+            sizes
+        });
+        assert!((0..3).all(|i| tenfold[i] <= 10 * usual[i]), "{usual:?} became {tenfold:?}");
+    });
+}
+
+/// One rank of a group in which all are alike.
+struct Crowd(usize);
+
+impl Bootstrap for Crowd {
+    fn rank(&self) -> usize {
+        0
+    }
+
+    fn size(&self) -> usize {
+        self.0
+    }
+
+    fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        Ok(vec![bytes.to_vec(); self.0])
+    }
+}
+
+/// Most of these would need more memory than any machine has.
+#[test]
+fn what_is_past_a_limit_is_refused_at_once() {
+    let start = Instant::now();
+    let config =
+        |tokens, hidden, topk| Config::builder(tokens, hidden, topk).backend(Backend::Host);
+    for huge in [1 << 31, 1 << 32, usize::MAX - 7] {
+        for (config, words) in [
+            (config(huge, 8, 1), ["tokens a rank", "16777216"]),
+            (config(8, huge, 1), ["hidden", "65536"]),
+            (config(8, 8, huge), ["top-k", "to 32"]),
+            (config(8, 8, 1).ring_bytes(huge), ["ring_bytes", "251658240"]),
+        ] {
+            assert_says(config.build(), &words);
+        }
+    }
+    for (ranks, config, words) in [
+        (257, config(8, 8, 1), ["rank count is 257", "256"]),
+        (256, config(1 << 23, 65_536, 1), ["tokens a rank", "4194304"]),
+        (256, config(4096, 8, 32).mode(Mode::Latency), ["latency mode", "496 MiB"]),
+    ] {
+        assert_says(Buffer::new(&Crowd(ranks), &config.build().unwrap()), &words);
+    }
+
+    let mut buffer = Buffer::new(&Crowd(1), &config(8, 8, 2).build().unwrap()).unwrap();
+    let spec = PlanSpec::expert_major(4, 2);
+    for huge in [1 << 31, 1 << 32, usize::MAX] {
+        assert_says(buffer.plan(PlanSpec::compact(huge, 2)), &["expert count", "2048"]);
+        assert_says(buffer.plan(spec.expert_capacity(huge)), &["capacity", "268435456"]);
+        assert_says(buffer.plan(spec.expert_alignment(huge)), &["alignment", "65536"]);
+        assert_says(buffer.alloc([huge, huge], DType::F32, Memory::Ordinary), &["fits no memory"]);
+        assert_says(buffer.alloc([huge.min(1 << 40), 1], DType::U8, Memory::Shared), &["no room"]);
+        assert_eq!(buffer.plan(spec.row_budget(huge)).unwrap().row_budget(), 16);
+    }
+    assert!(start.elapsed() < Duration::from_secs(5));
+}
+
+#[test]
+fn the_worst_case_is_exact_past_32_bits_and_saturates() {
+    let spec = PlanSpec::expert_major(256, 8);
+    assert_eq!(spec.worst_case_rows(256, 1 << 20), 1 << 31);
+    assert_eq!(spec.worst_case_rows(256, (1 << 21) + 1), (1 << 32) + 2048);
+    assert_eq!(spec.worst_case_rows(256, usize::MAX), usize::MAX);
+}

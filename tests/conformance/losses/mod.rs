@@ -1,0 +1,207 @@
+//! Ranks that are killed or stopped by a signal.
+
+mod folder;
+mod job;
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use ferro_ep::group::Bootstrap;
+use ferro_ep::memory::{Device, HandleKind, HeapOptions, Location, SymmetricHeap};
+use ferro_ep::{Backend, Buffer, ConfigBuilder, Error};
+use nix::sys::signal::Signal;
+
+use self::job::{Job, run_jobs};
+use crate::harness::{EXPERT_MAJOR, Home, LAYOUTS, Prepared, Rank, Rig, Station, Step};
+use crate::oracle::noise::Seed;
+
+const DEADLINE: Duration = Duration::from_millis(1500);
+const GRACE: Duration = Duration::from_secs(1);
+const SET_UP_EXCHANGES: usize = 16;
+
+/// The least ring makes a call take many rounds of signals.
+fn config(rank: Rank, handle: HandleKind) -> ConfigBuilder {
+    rank.config(200, 64, 4).ring_bytes(0).handle(handle).timeout(DEADLINE)
+}
+
+fn step(seed: u64) -> Step {
+    Step { tokens: vec![200, 40], hidden: 64, seed, ..Step::default() }
+}
+
+fn is_across_domains(number: usize) -> bool {
+    number % 10 == 9
+}
+
+fn ranks_of(number: usize) -> usize {
+    3 + usize::from(is_across_domains(number))
+}
+
+/// Makes calls until one fails, which must name the victim in time. Each one before must be right.
+fn work_until_the_loss(station: &mut Station, job: &Job, latency: bool) {
+    let draw = |index| Seed(job.number as u64).word(index) as usize;
+    let layout = if latency { EXPERT_MAJOR } else { LAYOUTS[draw(0) % 2] };
+    let row_homes = vec![[Home::Shared, Home::Ordinary][draw(1) % 2]];
+    let mut prepared = Prepared::new(station, &Step { layout, row_homes, ..step(1) });
+    let calls = prepared.calls();
+    let (fatal_turn, delay) = (draw(2) % (2 * calls.len()), draw(3) as u64 % 1500);
+    let signal = if draw(4) % 4 == 0 { Signal::SIGSTOP } else { Signal::SIGKILL };
+
+    station.rank.barrier();
+    thread::scope(|scope| {
+        for (turn, &call) in calls.iter().cycle().enumerate() {
+            prepared.poison_outputs(station);
+            if turn == fatal_turn {
+                // From here the signal lands before, in or after the call.
+                station.rank.barrier();
+                let send =
+                    move || (thread::sleep(Duration::from_micros(delay)), job.signal(signal));
+                (job.rank == 0).then(|| scope.spawn(send));
+            }
+            let (start, buffer) = (Instant::now(), &mut station.buffer);
+            match prepared.enqueue(buffer, call).and_then(|()| buffer.synchronize()) {
+                Ok(()) => prepared.check(station, call),
+                Err(error) => {
+                    assert!(start.elapsed() < DEADLINE + GRACE, "it took {:?}", start.elapsed());
+                    let lost = [job.ranks - 1];
+                    let names_it =
+                        matches!(&error, Error::Timeout { missing, .. } if *missing == lost);
+                    return assert!(names_it && turn >= fatal_turn, "in turn {turn}: {error}");
+                }
+            }
+        }
+    });
+}
+
+fn start_afresh(job: &Job, rig: Rig, handle: HandleKind) {
+    let group = job.group("afresh", job.ranks - 1);
+    let rank = Rank { group: &group, rig };
+    rank.with(config(rank, handle), |station| step(2).run(station));
+}
+
+/// The survivors go on in the same buffer or in a new one, in turn.
+fn lose_a_rank_in_a_call(job: &Job, base: Rig, handle: HandleKind) {
+    let latency = job.number % 4 >= 2;
+    let rig = if latency { base.latency() } else { base };
+    let (all, mut others) = (job.group("all", job.ranks), job.group("others", job.ranks));
+    let across = is_across_domains(job.number);
+    let rank = Rank { group: &all, rig: if across { rig.two_nodes() } else { rig } };
+    let mut station = Station::new(rank, rank.buffer(config(rank, handle)));
+    work_until_the_loss(&mut station, job, latency);
+
+    others.present -= 1;
+    station.rank.group = &others;
+    station.rank.barrier();
+    job.bury();
+    if job.number.is_multiple_of(2) {
+        station.buffer.regroup(&job.group("survivors", job.ranks - 1)).unwrap();
+        Step { masked: Some(job.ranks - 1), ..step(2) }.run_every_way(&mut station);
+    } else {
+        drop(station);
+        start_afresh(job, rig, handle);
+    }
+}
+
+/// Job `n`'s victim dies at the `n`th exchange from the end of set-up, at which it has exported
+/// or imported more or less of its memory.
+fn lose_a_rank_in_set_up(job: &Job, rig: Rig, handle: HandleKind) {
+    let group = job.group("all", job.ranks);
+    let rank = Rank { group: &group, rig };
+    let config = config(rank, handle).build().unwrap();
+    let buffer = Buffer::new(&group, &config).unwrap();
+    let exchanges = group.calls.get();
+    buffer.close(&group).unwrap();
+    assert!(exchanges <= SET_UP_EXCHANGES, "set-up has {exchanges} exchanges");
+
+    let fatal = group.calls.get() + exchanges - 1 - job.number % exchanges;
+    group.fatal_call.set(job.is_victim().then_some(fatal));
+    group.timeout.set(2 * DEADLINE);
+    let error = Buffer::new(&group, &config).unwrap_err();
+    assert!(
+        matches!(&error, Error::Absent { missing, .. } if *missing == [job.ranks - 1]),
+        "{error}"
+    );
+    start_afresh(job, rig, handle);
+}
+
+/// The survivor can still read and write all of a dead rank's heap, while other memory is in use.
+fn outlive_an_exporter(job: &Job, backend: Backend, handle: HandleKind) {
+    const BYTES: usize = 32 << 20;
+    let location = match backend {
+        Backend::Host => Location::Host,
+        _ => Location::Cuda(Device::open(0).unwrap()),
+    };
+    let mut options = HeapOptions::default();
+    (options.bytes, options.handle) = (BYTES, Some(handle));
+    let filled = |group: &dyn Bootstrap, byte: u8| {
+        let heap = SymmetricHeap::new(group, &location, &options).unwrap();
+        // SAFETY: it is this rank's part of the heap, which nobody else uses yet.
+        unsafe { location.write(heap.base(group.rank()).unwrap(), &vec![byte; BYTES]) }.unwrap();
+        heap
+    };
+    let group = job.group("all", 2);
+    let heap = filled(&group, job.rank as u8 + 1);
+    group.all_gather(&[]).unwrap();
+    if job.is_victim() {
+        return thread::sleep(Duration::from_secs(60));
+    }
+    job.bury();
+
+    let _other = filled(&job.group("alone", 1), 9);
+    let (theirs, mut found) = (heap.base(1).unwrap(), vec![0; BYTES]);
+    for byte in [2, 3] {
+        // SAFETY: the mapping lives as long as `heap`. What lies behind it is under test.
+        unsafe {
+            location.read(theirs, &mut found).unwrap();
+            location.write(theirs, &vec![byte + 1; BYTES]).unwrap();
+        }
+        assert!(found == vec![byte; BYTES], "the memory has changed");
+    }
+}
+
+#[test]
+fn a_hundred_ranks_are_lost_at_random_points() {
+    run_jobs(100, 25, ranks_of, |job| lose_a_rank_in_a_call(job, Rig::HOST, HandleKind::Fd));
+}
+
+#[test]
+fn a_rank_is_killed_at_each_point_of_set_up() {
+    let work = |job: &Job| lose_a_rank_in_set_up(job, Rig::HOST, HandleKind::Fd);
+    run_jobs(SET_UP_EXCHANGES, SET_UP_EXCHANGES, |_| 3, work);
+}
+
+#[test]
+fn a_mapping_outlives_its_exporter() {
+    run_jobs(1, 1, |_| 2, |job| outlive_an_exporter(job, Backend::Host, HandleKind::Fd));
+}
+
+/// Not for MPS, where killing a client whose kernel runs may take the other clients along.
+macro_rules! on_gpu {
+    ($($module:ident: $handle:expr;)*) => {$(
+        mod $module {
+            use super::*;
+
+            #[test]
+            #[ignore = "needs a GPU without MPS"]
+            fn ranks_are_lost_in_both_protocols() {
+                run_jobs(4, 1, ranks_of, |job| lose_a_rank_in_a_call(job, Rig::GPU, $handle));
+            }
+
+            #[test]
+            #[ignore = "needs a GPU without MPS"]
+            fn a_rank_is_killed_late_in_set_up() {
+                run_jobs(6, 6, |_| 2, |job| lose_a_rank_in_set_up(job, Rig::GPU, $handle));
+            }
+
+            #[test]
+            #[ignore = "needs a GPU without MPS"]
+            fn a_mapping_outlives_its_exporter() {
+                run_jobs(1, 1, |_| 2, |job| outlive_an_exporter(job, Backend::Cuda, $handle));
+            }
+        }
+    )*};
+}
+
+on_gpu! {
+    gpu_by_fd: HandleKind::Fd;
+    gpu_by_legacy_handle: HandleKind::Legacy;
+}
