@@ -57,7 +57,7 @@ struct __attribute__((aligned(16))) Entry {
   uint32_t token;
   uint32_t row;
   float weight;
-  uint16_t label; /* in an outbox the local expert, in a plan the home rank */
+  uint16_t label; /* in an outbox or box the local expert, in a plan the home rank */
   uint8_t slot;
   uint8_t flags;
 };
@@ -70,7 +70,7 @@ struct Source {
 
 struct PlanHeader {
   uint32_t rows;     /* routed to this rank, padding included, even past the budget */
-  uint32_t overflow; /* the most rows that any rank lacks */
+  uint32_t overflow; /* the most rows that any rank is known to lack */
   uint32_t dropped;  /* the rows that this rank lacked when it routed */
   uint32_t tokens;
   uint32_t id;               /* its epoch's low bits, below a set one; 0 until routed */
@@ -110,6 +110,9 @@ enum Term {
   TERM_MASK, /* a digest; the latency kernels need no agreement on it */
   TERMS
 };
+
+/* Why a plan cannot be followed. The rank that overflowed may have been masked since. */
+enum Unrouted { UNROUTED_STALE = 1, UNROUTED_OVERFLOW = 2 };
 
 /* Opens a call. A place is `(region + 1) << REGION_SHIFT | offset`, or 0 for ordinary memory. */
 struct __attribute__((aligned(16))) Greeting {

@@ -15,8 +15,9 @@ DEVICE Greeting planned_greeting(const Call& call, const PlanHeader& plan, uint3
   greeting.terms[TERM_PLAN] = plan.id;
   greeting.needed_rows = plan.rows;
   if (plan.dropped) greeting.room_rows = min(greeting.room_rows, plan.rows - plan.dropped);
-  greeting.unrouted =
+  const bool stale =
       plan.id == 0 || plan.tokens != greeting.tokens || plan.generation != generation;
+  greeting.unrouted = (stale ? UNROUTED_STALE : 0) | (plan.overflow ? UNROUTED_OVERFLOW : 0);
   return greeting;
 }
 
@@ -86,15 +87,14 @@ struct Judge {
                                                 uint64_t epoch, bool speaker) {
     const Judge judge{call, greetings, epoch, speaker};
     if (!judge.terms_agree()) return Verdict::Spent;
-    uint32_t unrouted = kNone;
+    uint32_t stale = kNone;
     each_present(call, [&](uint32_t rank) {
-      if (greetings[rank].unrouted) unrouted = min(unrouted, rank);
+      if (greetings[rank].unrouted & UNROUTED_STALE) stale = min(stale, rank);
     });
-    unrouted = __reduce_min_sync(kAllLanes, unrouted);
-    if (unrouted == kNone) {
-      judge.overflow([&](uint32_t rank) { return greetings[rank].needed_rows; });
-    } else if (judge.speaks()) {
-      report(call, epoch, FAULT_UNROUTED, unrouted);
+    stale = __reduce_min_sync(kAllLanes, stale);
+    const auto needed = [&](uint32_t rank) { return greetings[rank].needed_rows; };
+    if ((stale != kNone || !judge.overflow(needed)) && judge.speaks()) {
+      report(call, epoch, FAULT_UNROUTED, stale == kNone ? call.rank : stale);
     }
     return Verdict::Skip;
   }

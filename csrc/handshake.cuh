@@ -26,7 +26,9 @@ DEVICE Verdict open_call(const Call& call, uint64_t epoch, Peer* peers) {
   const PlanHeader plan = *at<PlanHeader>(call.plan.header);
   Greeting own = planned_greeting(call, plan, control(call).generation);
   // A sum can do without a masked rank's terms, but nothing could fill that rank's rows.
-  if (term(call, TERM_OPERATION) != OP_COMBINE) own.unrouted |= plan.mask != mask_digest(call);
+  if (term(call, TERM_OPERATION) != OP_COMBINE && plan.mask != mask_digest(call)) {
+    own.unrouted |= UNROUTED_STALE;
+  }
   const bool speaker = lanes_where(lane() == 0 && atomicAdd(&control(call).arrivals, 1) == 0);
   if (speaker) greet(call, epoch, own);
   if (!await_all(call, kGreeted, epoch, speaker)) return Verdict::Skip;

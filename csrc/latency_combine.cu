@@ -1,5 +1,5 @@
 // Combine in one kernel. Every rank pushes its terms into their homes' boxes, and each home sums
-// what it finds there. A warp works on one strip of the columns.
+// what it finds there, and its own rows. A warp works on one strip of the columns.
 #include "conveyor.cuh"
 #include "latency_run.cuh"
 #include "terms.cuh"
@@ -149,7 +149,7 @@ struct LatencyCombine {
 
   // A warp sends the groups that start in its run of the entries.
   DEVICE void send(uint32_t part) {
-    const bool sends = lanes_where(!round.is_spent() && !header.overflow && is_ready());
+    const bool sends = lanes_where(!round.is_spent() && is_ready());
     const Terms terms{call};
     const Share share({}, part, SentStrip::count(call), sends ? entry_count : 0);
     share.each_strip([&](uint32_t index) {

@@ -139,7 +139,8 @@ DEVICE void run_round(const Call& call) {
   if (call.masks_missing) round.attend();
 
   if (!send_part(round, work, blockIdx.x)) return refuse<Work>(call, round.epoch());
-  // The last block to have read the epoch advances it. The answer is not needed until the end.
+  // The last block to have read the epoch advances it. A relaxed count will do, as this block's
+  // flags were made from the epoch before the barrier. The answer is not needed until the end.
   const bool counts_in = round.sends() && threadIdx.x == blockDim.x - 1;
   const uint32_t arrivals = counts_in ? atomicInc(&state.arrivals, gridDim.x - 1) : kNone;
 

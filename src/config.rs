@@ -187,7 +187,7 @@ impl ConfigBuilder {
 
     /// In the latency protocol, [masks](crate::Buffer::mask) a rank that has not begun a call by
     /// the deadline, and completes the call without it and without an error. Between GPUs this
-    /// needs NVLink's atomics. The default is a [timeout](Error::Timeout).
+    /// needs NVLink's atomics. A buffer without that protocol refuses it. The default is a [timeout](Error::Timeout).
     pub fn mask_missing(mut self, mask: bool) -> Self {
         self.0.mask_missing = mask;
         self

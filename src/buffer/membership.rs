@@ -98,8 +98,8 @@ impl Buffer {
     }
 
     fn restart(&mut self, members: &[usize], epoch: u64) -> Result<()> {
-        let control =
-            abi::Control { completed_calls: epoch, generation: epoch as u32, ..Default::default() };
+        let generation = abi::sequence(epoch) as u32;
+        let control = abi::Control { completed_calls: epoch, generation, ..Default::default() };
         // SAFETY: as in `regroup`.
         unsafe { self.write_header(CONTROL, &[control]) }?;
         // First, so that they raise no alarm after it is cleared.

@@ -56,8 +56,7 @@ impl Budget {
         let lag = (grid.blocks * grid.threads / WARP * 85 / 100).div_ceil(stage_jobs);
         call.job_tokens = job_tokens as u32;
         call.lag = (lag as u32).min(call.ring.chunks * 2 / 3);
-        // With more than half of an SM's memory, no two blocks share one and its copy engine.
-        Grid { shared_bytes: grid.shared_bytes.max(self.shared_bytes * 11 / 20), ..grid }
+        grid
     }
 
     /// Also leaves the rows to the blocks that have no ranks' ids to list, if those are enough.

@@ -32,7 +32,9 @@ impl Judge<'_> {
         // A sum can do without a masked rank's terms, but nothing could fill that rank's rows.
         let sums = greeting.term(abi::TERM_OPERATION) == abi::OP_COMBINE;
         let outdated = header.generation != generation || header.mask != mask && !sums;
-        greeting.unrouted = (header.id == 0 || header.tokens != greeting.tokens || outdated).into();
+        let stale = header.id == 0 || header.tokens != greeting.tokens || outdated;
+        greeting.unrouted = (u32::from(stale) * abi::UNROUTED_STALE)
+            | (header.overflow.min(1) * abi::UNROUTED_OVERFLOW);
         greeting
     }
 
@@ -43,11 +45,17 @@ impl Judge<'_> {
             self.report(abi::FAULT_MISMATCH, rank, [term as i64, expected, found, first as i64]);
             return Verdict::Spent;
         }
-        if let Some(rank) = self.greetings.iter().position(|theirs| theirs.unrouted != 0) {
-            self.report(abi::FAULT_UNROUTED, rank, [0; 4]);
+        let first_with =
+            |cause| self.greetings.iter().position(|theirs| theirs.unrouted & cause != 0);
+        let stale = first_with(abi::UNROUTED_STALE);
+        if stale.is_none() && self.overflow() != 0 {
             return Verdict::Skip;
         }
-        if self.overflow() == 0 { Verdict::Proceed } else { Verdict::Skip }
+        let Some(rank) = stale.or(first_with(abi::UNROUTED_OVERFLOW)) else {
+            return Verdict::Proceed;
+        };
+        self.report(abi::FAULT_UNROUTED, rank, [0; 4]);
+        Verdict::Skip
     }
 
     /// The first rank, the first that differs from it, and the term.

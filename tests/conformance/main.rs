@@ -168,6 +168,8 @@ with_common_scenarios! {
         masks: [
             a_masked_rank_is_left_out,
             survivors_regroup_after_a_timeout,
+            a_plan_that_overflowed_on_a_masked_rank_is_refused,
+            a_regroup_ends_all_plans_at_any_count_of_calls,
             ranks_of_different_buffers_cannot_regroup,
         ],
     }
@@ -231,6 +233,11 @@ with_data_scenarios! {
         plans: [the_worst_case_is_enough, hundreds_of_live_plans, a_plan_routed_again],
         order: [calls_back_to_back_with_slow_ranks, sm_budgets_that_differ, calls_from_two_threads],
         faults: [ids_out_of_range, bad_arguments, a_late_rank],
-        masks: [a_masked_rank_is_left_out, survivors_regroup_after_a_timeout, a_missing_rank_is_masked],
+        masks: [
+            a_masked_rank_is_left_out,
+            survivors_regroup_after_a_timeout,
+            a_missing_rank_is_masked,
+            a_plan_that_overflowed_on_a_masked_rank_is_refused,
+        ],
     }
 }

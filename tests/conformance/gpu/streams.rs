@@ -73,11 +73,9 @@ fn host_memory_and_slices_of_another_stream_are_refused() {
 }
 
 /// The caller puts no event between the streams, so the buffer must order them.
-#[test]
-#[ignore = "needs a GPU"]
-fn every_call_may_be_on_another_stream() {
-    let scenario = |rank: Rank| {
-        rank.with_default(|station| {
+fn every_call_on_another_stream(rank: Rank) {
+    for rig in [Rig::GPU, Rig::GPU.latency()].repeat(8) {
+        Rank { rig, ..rank }.with_default(|station| {
             let streams = [new_stream(station), new_stream(station)];
             let (tokens, row_homes) = (vec![512], vec![Home::Ordinary]);
             let step = Step { layout: EXPERT_MAJOR, tokens, row_homes, ..Step::default() };
@@ -96,7 +94,16 @@ fn every_call_may_be_on_another_stream() {
             outcome.unwrap();
             layers.iter().for_each(|layer| layer.check_all(station));
         });
-    };
-    Rig::GPU.on_threads(2, scenario);
-    Rig::GPU.latency().on_threads(2, scenario);
+    }
+}
+
+/// On processes, since threads with several streams each can end up in one of the GPU's queues.
+#[test]
+#[ignore = "needs a GPU, and MPS to be quick"]
+fn gpu_mpirun() {
+    Rig::GPU.on_processes(
+        2,
+        "gpu::streams::gpu_mpirun",
+        &[("streams", every_call_on_another_stream)],
+    );
 }

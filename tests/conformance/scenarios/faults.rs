@@ -7,8 +7,8 @@ use ferro_ep::memory::{HandleKind, Topology};
 use ferro_ep::{Buffer, DType, Error, Input, Output, PlanSpec, Routing, ScaleFormat, Sum};
 
 use crate::harness::{
-    Call, EXPERT_MAJOR, Guarded, Home, LAYOUTS, Pattern, Prepared, Rank, Step, Weighting,
-    assert_says,
+    Call, EXPERT_MAJOR, Guarded, Home, LAYOUTS, Pattern, Payload, Prepared, Rank, Step, Strides,
+    Weighting, assert_says,
 };
 
 pub fn ids_out_of_range(rank: Rank) {
@@ -153,21 +153,25 @@ pub fn calls_that_differ(rank: Rank) {
     }
 }
 
+/// Each kernel has its first launch on some rank while the others' are waiting for it.
 pub fn a_late_rank(rank: Rank) {
     rank.with_default(|station| {
         let row_homes = vec![Home::Ordinary, Home::Shared];
+        let payload = Payload::Quantized { format: ScaleFormat::F32, to: Strides::Dense };
         let step = Step { layout: EXPERT_MAJOR, row_homes, ..Step::default() };
-        let mut prepared = Prepared::new(station, &step);
-        let outcome = station.together(|buffer| {
-            prepared.calls().into_iter().enumerate().try_for_each(|(turn, call)| {
-                if turn % rank.count() == rank.index() {
-                    thread::sleep(Duration::from_millis(50));
-                }
-                prepared.enqueue(buffer, call)
-            })
-        });
-        outcome.unwrap();
-        prepared.check_all(station);
+        for step in [step.clone(), Step { dtype: DType::F16, payload, ..step }] {
+            let mut prepared = Prepared::new(station, &step);
+            let outcome = station.together(|buffer| {
+                prepared.calls().into_iter().enumerate().try_for_each(|(turn, call)| {
+                    if turn % rank.count() == rank.index() {
+                        thread::sleep(Duration::from_millis(50));
+                    }
+                    prepared.enqueue(buffer, call)
+                })
+            });
+            outcome.unwrap();
+            prepared.check_all(station);
+        }
     });
 }
 

@@ -127,6 +127,48 @@ pub fn survivors_regroup_after_a_timeout(rank: Rank) {
     );
 }
 
+/// No row has a place in such a plan, and the rank that would say so is gone.
+pub fn a_plan_that_overflowed_on_a_masked_rank_is_refused(rank: Rank) {
+    let first = |station: &mut Station| {
+        let mut prepared =
+            Prepared::new(station, &Step { layout: EXPERT_MAJOR, ..Step::default() });
+        if rank.index() == LOST {
+            prepared.plan =
+                station.buffer.plan(prepared.placement.spec(LOST).row_budget(1)).unwrap();
+        }
+        assert_says(
+            station.together(|buffer| prepared.enqueue(buffer, Call::Route)),
+            &["room for 1;"],
+        );
+        prepared
+    };
+    without_a_rank(rank, rank.config(64, 272, 4), first, |station, short, _| {
+        station.buffer.mask(LOST).unwrap();
+        assert_says(
+            station.together(|buffer| short.enqueue(buffer, Call::Combine)),
+            &["not routed"],
+        );
+        short.check_nothing_written(station);
+    });
+}
+
+/// The count of calls wraps around at the 16th.
+pub fn a_regroup_ends_all_plans_at_any_count_of_calls(rank: Rank) {
+    for calls in 13..=16 {
+        rank.with(rank.config(64, 272, 4), |station| {
+            let mut prepared = Prepared::new(station, &Step::default());
+            let route =
+                |buffer: &mut _| (0..calls).try_for_each(|_| prepared.enqueue(buffer, Call::Route));
+            station.together(route).unwrap();
+            station.buffer.regroup(rank.group).unwrap();
+            assert_says(
+                station.together(|buffer| prepared.enqueue(buffer, Call::Combine)),
+                &["not routed"],
+            );
+        });
+    }
+}
+
 pub fn ranks_of_different_buffers_cannot_regroup(rank: Rank) {
     let mut buffers = [0, 1].map(|_| rank.buffer(rank.config(8, 8, 1).heap_bytes(0)));
     assert_says(buffers[usize::from(rank.is_last())].regroup(rank.group), &["different buffers"]);
