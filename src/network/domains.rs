@@ -90,6 +90,28 @@ impl Domains {
         let smallest = self.members.iter().map(Vec::len).min().unwrap_or(1);
         self.ranks().div_ceil(smallest) + topk.min(self.count() - 1)
     }
+
+    /// Tells the ranks that are gone from those that were only waiting, or are merely later.
+    /// `silent` are those that did not answer a roll call after the wait for `awaited`.
+    pub(super) fn missing(
+        &self,
+        mut awaited: Vec<usize>,
+        silent: Vec<usize>,
+        mid_call: bool,
+    ) -> Vec<usize> {
+        if silent.is_empty() {
+            return awaited;
+        }
+        awaited.retain(|rank| silent.contains(rank));
+        // Mid-call a rank waits for only one rank of a host, and the others may have gone with it.
+        // A host may also go after only some of its ranks have greeted.
+        let is_implicated = |&rank: &usize| {
+            let mates = &self.members[self.of_rank[rank]];
+            let goes_with_mates = mid_call || mates.iter().all(|mate| silent.contains(mate));
+            awaited.iter().any(|other| *other == rank || goes_with_mates && mates.contains(other))
+        };
+        silent.iter().copied().filter(|rank| awaited.is_empty() || is_implicated(rank)).collect()
+    }
 }
 
 #[cfg(test)]
@@ -101,6 +123,15 @@ mod tests {
         let domains = Domains::new(5, &[0, 0, 0, 3, 3, 3, 6, 6, 6]);
         assert_eq!([0, 1, 2].map(|domain| domains.proxy_in(domain)), [2, 5, 8]);
         assert_eq!(domains.sources_of(2), [5, 2, 8]);
+    }
+
+    #[test]
+    fn a_silent_host_is_missing_whole_and_a_rank_that_is_only_late_is_not() {
+        let domains = Domains::new(0, &[0, 0, 2, 2, 2]);
+        assert_eq!(domains.missing(vec![3], vec![2, 3, 4], false), [2, 3, 4]);
+        assert_eq!(domains.missing(vec![3], vec![1, 3, 4], false), [3]);
+        assert_eq!(domains.missing(vec![3], vec![1, 3, 4], true), [3, 4]);
+        assert_eq!(domains.missing(vec![1], vec![4], true), [4]);
     }
 
     #[test]

@@ -153,7 +153,9 @@ impl Network {
         self.staging.abandon();
         let (missing, result) = match stop {
             Stop::Lost(awaited) => {
-                (self.find_missing(awaited, !judge.greetings.is_empty()), Ok(()))
+                let (silent, mid_call) =
+                    (self.wire.roll_call(ROLL_CALL), !judge.greetings.is_empty());
+                (self.domains.missing(awaited, silent, mid_call), Ok(()))
             }
             // The others will miss this rank.
             Stop::Failed(error) => (vec![self.domains.rank], Err(error)),
@@ -186,22 +188,6 @@ impl Network {
                 }
             }
         }
-    }
-
-    /// Tells the ranks that are gone from those that were only waiting, or are merely later.
-    fn find_missing(&mut self, mut awaited: Vec<usize>, mid_call: bool) -> Vec<usize> {
-        let mut silent = self.wire.roll_call(ROLL_CALL);
-        if silent.is_empty() {
-            return awaited;
-        }
-        awaited.retain(|rank| silent.contains(rank));
-        // Mid-call a rank waits for only one rank of a host, and the others may have gone with it.
-        let domain = |rank: &usize| self.domains.of_rank[*rank];
-        let is_implicated = |rank: &usize| {
-            awaited.iter().any(|other| other == rank || mid_call && domain(other) == domain(rank))
-        };
-        silent.retain(|rank| awaited.is_empty() || is_implicated(rank));
-        silent
     }
 
     /// Exchanges greetings, and says whether the call proceeds.
