@@ -6,6 +6,8 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 export FERRO_EP_KERNEL_CACHE ?= $(abspath $(TARGET))/kernels
 
 CLI_TESTS := $(CARGO) test --locked --workspace --test cli -- --ignored --test-threads 1
+# For tests that move few rows, and so take longer to optimise than to run.
+UNOPTIMISED := --config profile.dev.package.ferro-ep.opt-level=0
 PYTHON := .tools/python/bin/python
 LIBRARY := libferro_ep_native.so
 EXTENSION := python/ferro_ep/_native.abi3.so
@@ -32,7 +34,9 @@ test: setup
 	$(call side-by-side,test-python,test-mpich test-hosts)
 
 test-rust: debug
-	$(CARGO) test --locked --workspace
+	$(CARGO) test --locked --workspace --lib $(UNOPTIMISED)
+	$(CARGO) test --locked --workspace --bins --test '*'
+	$(CARGO) test --locked --workspace --doc
 	mpirun --allow-run-as-root --oversubscribe -n 3 $(TARGET)/debug/examples/moe_layer
 
 test-hosts: debug
@@ -46,8 +50,7 @@ test-mpich: debug
 	scripts/setup mpich
 	[ -d $(MPICH) ] || { mkdir $(MPICH) && \
 		tar -C $(TARGET) -c --exclude incremental --exclude '*mpi-sys-*' debug | tar -C $(MPICH) -x; }
-	MPICC=mpicc.mpich $(CARGO) build --locked --workspace --bins --target-dir $(MPICH) \
-		--config profile.dev.package.ferro-ep.opt-level=0
+	MPICC=mpicc.mpich $(CARGO) build --locked --workspace --bins --target-dir $(MPICH) $(UNOPTIMISED)
 	FERRO_EP_MPICH_PROGRAM=$(MPICH)/debug/ferro-ep $(CLI_TESTS) under_mpich
 
 test-python: debug
@@ -57,7 +60,7 @@ test-python: debug
 
 # One build for both, so that they agree on features and share every crate.
 debug: setup
-	$(CARGO) build --locked --workspace --lib --tests --examples
+	$(CARGO) build --locked --workspace --lib --bins --test '*' --examples
 
 lint: setup
 	$(call side-by-side,lint-python,lint-rust)
