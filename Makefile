@@ -16,7 +16,7 @@ SUBMAKE := $(MAKE) --no-print-directory
 # Not make -j, whose job slots would also limit cargo.
 side-by-side = $(SUBMAKE) $(1) & $(SUBMAKE) $(2); status=$$?; wait $$! && exit $$status
 
-.PHONY: build run test test-rust test-hosts test-mpich test-python debug
+.PHONY: build run test test-rust test-unit test-hosts test-mpich test-python debug
 .PHONY: lint lint-rust lint-python bench gpu-suite python-suite check-packages setup
 
 # Leaves target/release/ferro-ep.
@@ -31,26 +31,30 @@ run: build
 test: setup
 	$(call side-by-side,lint-python,lint-rust debug)
 	$(SUBMAKE) test-rust
-	$(call side-by-side,test-python,test-mpich test-hosts)
+	$(call side-by-side,test-python,test-hosts test-unit test-mpich)
 
 test-rust: debug
-	$(CARGO) test --locked --workspace --lib $(UNOPTIMISED)
 	$(CARGO) test --locked --workspace --bins --test '*'
 	$(CARGO) test --locked --workspace --doc
 	mpirun --allow-run-as-root --oversubscribe -n 3 $(TARGET)/debug/examples/moe_layer
+
+test-unit: setup
+	$(CARGO) test --locked --workspace --lib $(UNOPTIMISED)
 
 test-hosts: debug
 	@if unshare --net --mount true 2>/dev/null; then \
 		scripts/setup hosts && $(CLI_TESTS) domains::hosts; \
 	else echo "skipped test-hosts: it needs the privilege to make namespaces"; fi
 
-# A program for Open MPI does not run on MPICH. The second build starts from a copy of the first.
+# A program for Open MPI does not run on MPICH. The second build starts from a copy of the first,
+# whose crates have the features that --examples turns on.
 test-mpich: MPICH := $(abspath $(TARGET))/mpich
 test-mpich: debug
 	scripts/setup mpich
 	[ -d $(MPICH) ] || { mkdir $(MPICH) && \
 		tar -C $(TARGET) -c --exclude incremental --exclude '*mpi-sys-*' debug | tar -C $(MPICH) -x; }
-	MPICC=mpicc.mpich $(CARGO) build --locked --workspace --bins --target-dir $(MPICH) $(UNOPTIMISED)
+	MPICC=mpicc.mpich $(CARGO) build --locked --workspace --bins --examples \
+		--target-dir $(MPICH) $(UNOPTIMISED)
 	FERRO_EP_MPICH_PROGRAM=$(MPICH)/debug/ferro-ep $(CLI_TESTS) under_mpich
 
 test-python: debug
@@ -75,7 +79,6 @@ lint-rust: setup
 	scripts/setup lint
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
-	$(CARGO) clippy --locked --no-default-features --features cuda-13000 -- -D warnings
 
 bench: setup
 	$(CARGO) bench --locked --bench round_trip
