@@ -75,6 +75,7 @@ class Buffer(OnePerRank):
         heap_bytes: The size of the shared heap. By default it holds four evenly routed bfloat16
             outputs, and is empty in latency mode.
         sms: The most SMs that the kernels hold. By default 16.
+        warps, chunk_tokens, lag: Tune the throughput protocol, as `ferro-ep bench` suggests.
         timeout: The deadline of every wait for another rank: seconds, or a `timedelta`.
         handle: How memory is shared. By default, by the kind that joins the most ranks.
         network: What carries rows between NVLink domains. By default the variable
@@ -95,6 +96,9 @@ class Buffer(OnePerRank):
         mode: Literal["throughput", "latency"] | None = None,
         heap_bytes: int | None = None,
         sms: int | None = None,
+        warps: int | None = None,
+        chunk_tokens: int | None = None,
+        lag: int | None = None,
         timeout: float | datetime.timedelta = 100.0,
         handle: Literal["fabric", "fd", "legacy"] | None = None,
         network: Literal["auto", "libfabric", "verbs", "group"] | None = None,
@@ -113,6 +117,9 @@ class Buffer(OnePerRank):
             heap_in_latency_mode=heap_bytes is not None,
             timeout=timeout,
             sms=sms,
+            warps=warps,
+            chunk_tokens=chunk_tokens,
+            lag=lag,
             handle=handle,
             network=network,
         )

@@ -33,6 +33,9 @@ class Settings:
     heap_bytes: int
     timeout: float | datetime.timedelta
     sms: int | None = None
+    warps: int | None = None
+    chunk_tokens: int | None = None
+    lag: int | None = None
     handle: str | None = None
     # By default, `FERRO_EP_NETWORK` decides.
     network: str | None = None
@@ -86,7 +89,10 @@ def open_engine(
             hidden=as_size("hidden", settings.hidden),
             topk=as_size("topk", settings.topk),
             heap_bytes=heap_size(as_size("heap_bytes", settings.heap_bytes)),
-            sms=None if settings.sms is None else as_size("sms", settings.sms),
+            sms=_size_or_none("sms", settings.sms),
+            warps=_size_or_none("warps", settings.warps),
+            chunk_tokens=_size_or_none("chunk_tokens", settings.chunk_tokens),
+            lag=_size_or_none("lag", settings.lag),
             timeout=as_seconds(settings.timeout),
             mode=None if settings.mode is None else str(settings.mode),  # type: ignore[arg-type]
             handle=None if settings.handle is None else str(settings.handle),
@@ -109,6 +115,10 @@ def open_engine(
     for warning in engine.warnings:
         warnings.warn(warning, RuntimeWarning, stacklevel=3)
     return engine, group
+
+
+def _size_or_none(name: str, value: int | None) -> int | None:
+    return None if value is None else as_size(name, value)
 
 
 def _network(given: object) -> str | None:

@@ -18,6 +18,9 @@ struct Settings {
     heap_bytes: usize,
     timeout: f64,
     sms: Option<usize>,
+    warps: Option<usize>,
+    chunk_tokens: Option<usize>,
+    lag: Option<usize>,
     handle: Option<String>,
     mask_missing: bool,
     mask_with_any_handle: bool,
@@ -86,6 +89,9 @@ impl Config {
                     .device(gpu)
                     .mode(mode)
                     .sms(settings.sms)
+                    .warps(settings.warps)
+                    .chunk_tokens(settings.chunk_tokens)
+                    .lag(settings.lag)
                     // The builder refuses zero, with the range.
                     .timeout(Duration::try_from_secs_f64(settings.timeout).unwrap_or_default())
                     .handle(settings.handle.as_deref().map(str::parse).transpose()?)

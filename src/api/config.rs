@@ -9,9 +9,11 @@ use crate::memory::{HandleKind, Topology};
 use crate::network::Network;
 
 const MAX_HIDDEN: usize = 65_536;
+/// The range of a chunk's tokens. With fewer, a batch could have more chunks than a flag can count.
+pub(crate) const CHUNK_TOKENS: (usize, usize) = (4, 256);
 /// With the ring, this keeps a rank's staging under 512 MiB.
 const MAX_SLOTS: usize = 1 << 24;
-const MAX_RING_BYTES: usize = 240 << 20;
+pub(crate) const MAX_RING_BYTES: usize = 240 << 20;
 
 /// Where the rows live and what moves them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,7 +60,7 @@ impl fmt::Display for Mode {
 /// A valid configuration for a [`Buffer`](crate::Buffer).
 ///
 /// Its sizes are upper limits: any call that fits is legal. The ranks must agree on all but
-/// `device`, `sms`, `timeout` and `plain_loads`.
+/// `device`, `sms`, `warps`, `lag`, `timeout` and `plain_loads`.
 #[derive(Clone, Debug)]
 pub struct Config {
     pub(crate) max_tokens: usize,
@@ -73,6 +75,9 @@ pub struct Config {
     pub(crate) heap_bytes: usize,
     pub(crate) ring_bytes: Option<usize>,
     pub(crate) sms: Option<usize>,
+    pub(crate) warps: Option<usize>,
+    pub(crate) chunk_tokens: Option<usize>,
+    pub(crate) lag: Option<usize>,
     pub(crate) timeout: Duration,
     pub(crate) mask_missing: bool,
     pub(crate) mask_with_any_handle: bool,
@@ -105,6 +110,9 @@ impl Config {
             heap_bytes: 0,
             ring_bytes: None,
             sms: None,
+            warps: None,
+            chunk_tokens: None,
+            lag: None,
             timeout: Duration::from_secs(100),
             mask_missing: false,
             mask_with_any_handle: false,
@@ -128,6 +136,7 @@ impl Config {
             ("network", or_auto(self.network)),
             ("heap_bytes", self.heap_bytes.to_string()),
             ("ring_bytes", or_auto(self.ring_bytes)),
+            ("chunk_tokens", or_auto(self.chunk_tokens)),
             ("mask_missing", self.mask_missing.to_string()),
             ("mask_with_any_handle", self.mask_with_any_handle.to_string()),
         ]
@@ -203,6 +212,31 @@ impl ConfigBuilder {
         self
     }
 
+    /// The warps that each SM runs in the throughput protocol, from 1 to 16. Each keeps up to
+    /// 14 KiB of loads in flight. A GPU whose shared memory holds fewer runs as many as fit.
+    ///
+    /// This, [`chunk_tokens`](Self::chunk_tokens) and [`lag`](Self::lag) tune calls within a single
+    /// NVLink domain, and never change a result. By default each follows the shapes and the GPU.
+    pub fn warps(mut self, warps: impl Into<Option<usize>>) -> Self {
+        self.0.warps = warps.into();
+        self
+    }
+
+    /// The tokens that a rank sends between two signals in the throughput protocol: a power of two
+    /// from 4 to 256. Larger chunks need fewer fences, and smaller ones less cache.
+    pub fn chunk_tokens(mut self, tokens: impl Into<Option<usize>>) -> Self {
+        self.0.chunk_tokens = tokens.into();
+        self
+    }
+
+    /// How many further chunks a rank starts to send before it takes up one that it receives, from
+    /// 0 to 127. Too few leave warps waiting, and too many let rows fall out of the cache. A call
+    /// lowers it to less than the chunks that the [ring](Self::ring_bytes) holds.
+    pub fn lag(mut self, chunks: impl Into<Option<usize>>) -> Self {
+        self.0.lag = chunks.into();
+        self
+    }
+
     /// The deadline of every wait for another rank in a call. Methods that take a group, such as
     /// set-up and `close`, wait for that group's deadline. The default is 100 seconds.
     pub fn timeout(mut self, timeout: Duration) -> Self {
@@ -249,6 +283,17 @@ impl ConfigBuilder {
         within("ring_bytes", config.ring_bytes.unwrap_or(0), 0, MAX_RING_BYTES)?;
         if config.sms == Some(0) {
             return Err(Error::invalid("the SM budget is 0", "allow at least 1 SM"));
+        }
+        within("warps", config.warps.unwrap_or(1), 1, kernel_args::MAX_WARPS as usize)?;
+        within("lag", config.lag.unwrap_or(0), 0, kernel_args::MAX_RING_CHUNKS as usize - 1)?;
+        if let Some(tokens) = config.chunk_tokens {
+            within("chunk_tokens", tokens, CHUNK_TOKENS.0, CHUNK_TOKENS.1)?;
+            if !tokens.is_power_of_two() {
+                return Err(Error::invalid(
+                    format!("chunk_tokens is {tokens}, which is not a power of two"),
+                    format!("use {} or {}", 1 << tokens.ilog2(), tokens.next_power_of_two()),
+                ));
+            }
         }
         if config.timeout.is_zero() || config.timeout > Config::MAX_TIMEOUT {
             return Err(Error::invalid(

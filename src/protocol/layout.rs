@@ -1,6 +1,6 @@
 //! Sizes and offsets of windows and plans. Kernels are given these and never recompute them.
 
-use crate::api::config::{Config, Mode, within};
+use crate::api::config::{CHUNK_TOKENS, Config, MAX_RING_BYTES, Mode, within};
 use crate::api::plan::{MAX_ROWS, PlanSpec};
 use crate::error::{Error, Result};
 use crate::kernel_args;
@@ -57,14 +57,11 @@ impl Window {
         within("the rank count", ranks, 1, Config::MAX_RANKS)?;
         within("tokens a rank", max_tokens, 0, MAX_ROWS / ranks / max_topk)?;
 
-        // A token reaches a given rank about topk / ranks of the time, so a chunk of this many
-        // tokens sends each peer about `CHUNK_BYTES`.
-        let wanted = (CHUNK_BYTES * ranks.div_ceil(max_topk) / (2 * max_hidden)).clamp(4, 256);
-        let chunk_tokens = (1 << wanted.ilog2()).min(max_tokens.max(4).next_power_of_two());
         let pitch = |element_bytes: usize| (max_hidden * element_bytes).next_multiple_of(LINE);
         // By default the ring holds a batch of BF16 combine cells, up to its limits. It always
         // holds one chunk of the widest cell: that of an f32 combine, or of a dispatch with scales.
         let widest_cell = (max_topk * pitch(4)).max(widest_token(config));
+        let chunk_tokens = choose_chunk(config, ranks, widest_cell)?;
         let chunks = max_tokens.div_ceil(chunk_tokens).min(DEFAULT_RING_CHUNKS);
         let usual = (chunks * chunk_tokens * max_topk * pitch(2)).min(DEFAULT_RING_BYTES);
         let ring_bytes = config.ring_bytes.unwrap_or(usual).max(chunk_tokens * widest_cell);
@@ -156,6 +153,25 @@ impl Config {
     pub fn mode(&self, ranks: usize) -> Result<Mode> {
         Window::new(self, ranks).map(|window| window.mode)
     }
+}
+
+fn choose_chunk(config: &Config, ranks: usize, widest_cell: usize) -> Result<usize> {
+    let (least, most) = CHUNK_TOKENS;
+    // A token reaches a given rank about topk / ranks of the time, so a chunk of this many tokens
+    // sends each peer about `CHUNK_BYTES`.
+    let usual = CHUNK_BYTES * ranks.div_ceil(config.max_topk) / (2 * config.max_hidden);
+    let tokens = config.chunk_tokens.unwrap_or(1 << usual.clamp(least, most).ilog2());
+    let tokens = tokens.min(config.max_tokens.max(least).next_power_of_two());
+    if tokens * widest_cell > MAX_RING_BYTES {
+        return Err(Error::invalid(
+            format!(
+                "a chunk of {tokens} tokens of this shape does not fit the largest ring, of {} MiB",
+                MAX_RING_BYTES >> 20
+            ),
+            format!("lower chunk_tokens to {}", 1 << (MAX_RING_BYTES / widest_cell).ilog2()),
+        ));
+    }
+    Ok(tokens)
 }
 
 fn choose_mode(config: &Config, buffer_bytes: usize) -> Result<Mode> {

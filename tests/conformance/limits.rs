@@ -51,11 +51,16 @@ pub fn what_is_past_a_limit_is_refused_at_once() {
             (config(8, huge, 1), ["hidden", "65536"]),
             (config(8, 8, huge), ["top-k", "to 32"]),
             (config(8, 8, 1).ring_bytes(huge), ["ring_bytes", "251658240"]),
+            (config(8, 8, 1).warps(huge), ["warps", "1 to 16"]),
+            (config(8, 8, 1).lag(huge), ["lag", "0 to 127"]),
+            (config(8, 8, 1).chunk_tokens(huge), ["chunk_tokens", "4 to 256"]),
         ] {
             assert_says(config.build(), &words);
         }
     }
+    assert_says(config(8, 8, 1).chunk_tokens(24).build(), &["power of two", "16 or 32"]);
     for (ranks, config, words) in [
+        (2, config(4096, 65_536, 32).chunk_tokens(32), ["240 MiB", "chunk_tokens to 16"]),
         (257, config(8, 8, 1), ["rank count is 257", "256"]),
         (256, config(1 << 23, 65_536, 1), ["tokens a rank", "4194304"]),
         (256, config(4096, 8, 32).mode(Mode::Latency), ["latency mode", "496 MiB"]),

@@ -20,6 +20,9 @@ pub(super) struct Budget {
     pub(super) sms: usize,
     /// Dynamic shared memory of one block.
     pub(super) shared_bytes: usize,
+    /// As the configuration sets them.
+    pub(super) warps: Option<usize>,
+    pub(super) lag: Option<usize>,
 }
 
 impl Budget {
@@ -48,7 +51,7 @@ impl Budget {
             WARP_SMEM_BYTES + kernel_args::WARP_SMEM_STAGES as usize * size_of::<u64>();
         let peer_bytes = call.ranks as usize * kernel_args::PEER_TENSORS_BYTES as usize;
         let most_warps = match call.internode.domains {
-            0 | 1 => 4 + 64 / self.sms,
+            0 | 1 => self.warps.unwrap_or(4 + 64 / self.sms),
             _ => kernel_args::MAX_INTERNODE_WARPS as usize,
         };
         let grid = self.fitting(most_warps, warp_bytes, peer_bytes);
@@ -61,7 +64,10 @@ impl Budget {
         let stage_jobs = chunk_tokens / job_tokens + call.ranks as usize;
         let lag = (grid.blocks * grid.threads / WARP * 85 / 100).div_ceil(stage_jobs);
         call.job_tokens = job_tokens as u32;
-        call.lag = (lag as u32).min(call.ring.chunks * 2 / 3);
+        // The pipeline completes only if a consumer trails its producers by less than the ring.
+        let ring_chunks = call.ring.chunks as usize;
+        let lag = self.lag.unwrap_or(lag.min(ring_chunks * 2 / 3));
+        call.lag = lag.min(ring_chunks.saturating_sub(1)) as u32;
         grid
     }
 

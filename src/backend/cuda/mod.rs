@@ -52,7 +52,7 @@ impl Cuda {
         Ok(Self {
             queue: Queue::new(device)?,
             kernels,
-            budget: Budget { sms, shared_bytes },
+            budget: Budget { sms, shared_bytes, warps: config.warps, lag: config.lag },
             most_sms,
             launches: 0,
             interrupt: None,

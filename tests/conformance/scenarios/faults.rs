@@ -100,6 +100,7 @@ pub fn configs_that_differ(rank: Rank) {
         ("max_topk", rank.config(8, 16, 3)),
         ("heap_bytes", rank.config(8, 16, 2).heap_bytes(1)),
         ("ring_bytes", rank.config(8, 16, 2).ring_bytes(0)),
+        ("chunk_tokens", rank.config(8, 16, 2).chunk_tokens(4)),
         ("mode", rank.config(8, 16, 2).mode(None)),
         ("backend", rank.config(8, 16, 2).backend(None)),
         ("handle", rank.config(8, 16, 2).handle(HandleKind::Fd)),

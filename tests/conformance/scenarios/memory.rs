@@ -120,6 +120,16 @@ pub fn a_ring_that_wraps(rank: Rank) {
     });
 }
 
+/// The ranks differ in their warps and lag, from the least to more than the ring allows.
+pub fn any_tuning_gives_the_same_rows(rank: Rank) {
+    let step = Step { tokens: vec![70, 23, 41], layout: EXPERT_MAJOR, ..Step::default() };
+    let (warps, lag) = [(1, 127), (16, 0), (3, 1)][rank.index() % 3];
+    for chunk_tokens in [4, 32] {
+        let config = rank.config(70, step.hidden, 4).ring_bytes(0).chunk_tokens(chunk_tokens);
+        rank.with(config.warps(warps).lag(lag), |fixture| step.run_in_both_memories(fixture));
+    }
+}
+
 pub fn staging_is_bounded(rank: Rank) {
     rank.with(rank.config(1 << 19, 16_384, 32), |fixture| {
         let staging = fixture.buffer.staging_bytes();
