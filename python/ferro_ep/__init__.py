@@ -5,6 +5,7 @@
 
 from ferro_ep._buffer import Buffer, Counters
 from ferro_ep._engine import release_dropped
+from ferro_ep._pending import Pending
 from ferro_ep._plan import Plan
 from ferro_ep.errors import (
     Error,
@@ -28,6 +29,7 @@ __all__ = [
     "InvalidArgumentError",
     "MaskedError",
     "MismatchError",
+    "Pending",
     "Plan",
     "RankTimeoutError",
     "ResourceError",

@@ -5,13 +5,13 @@ import dataclasses
 import datetime
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
-from ferro_ep import _autograd, _calls, _native, _operators, _torch_compat
+from ferro_ep import _autograd, _calls, _native, _operators, _overflow, _pending, _torch_compat
 from ferro_ep._calls import EXACT
 from ferro_ep._engine import (
     OnePerRank,
@@ -23,10 +23,11 @@ from ferro_ep._engine import (
     resolve_device,
 )
 from ferro_ep._group import AnyGroup, Group
+from ferro_ep._pending import Pending
 from ferro_ep._plan import Plan
 from ferro_ep._shared_memory import AllocatingInHeap
 from ferro_ep._tensors import local, matrix_shape, refuse_transforms
-from ferro_ep._torch_compat import in_func_transform, is_plain_eager
+from ferro_ep._torch_compat import in_func_transform, is_plain_eager, is_traced
 from ferro_ep.errors import InvalidArgumentError
 
 # The default heap holds so many bfloat16 outputs of an evenly routed batch.
@@ -35,6 +36,14 @@ _HEAP_OUTPUTS = 4
 _MOST_SPARE_BYTES = 16 << 20
 # Most calls are eager and have tensors of no subclass, and go straight to the extension.
 _PLAIN = (Tensor, type(None))
+
+_FOREIGN_PLAN = "the plan is not this buffer's; pass one from its dispatch"
+_NO_GRADIENT = (
+    "quantized rows have no gradient; pass x.detach(), and give x its gradient through "
+    "plan.placeholder(x)"
+)
+
+ScaleFormat: TypeAlias = Literal["float32", "power_of_two", "ue8m0"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +78,7 @@ class Buffer(OnePerRank):
         topk: The experts that a token names.
         experts: The experts of all ranks together. Each rank has a consecutive share.
         device: By default the current GPU, or the CPU if there is none.
+        layout: A row for each slot, ordered by expert; or a compact one for each token and rank.
         expert_alignment: Pads each expert's rows with zeros to a multiple of this.
         max_rows: Gives dispatch's output so many rows, so that it never waits for the GPU.
         mode: The protocol. By default, latency for up to 256 tokens.
@@ -80,6 +90,7 @@ class Buffer(OnePerRank):
         handle: How memory is shared. By default, by the kind that joins the most ranks.
         network: What carries rows between NVLink domains. By default the variable
             `FERRO_EP_NETWORK` says, or else "auto" takes the best that works.
+        mask_missing: Masks a rank that misses the deadline, and carries on. Latency mode only.
     """
 
     def __init__(
@@ -91,6 +102,7 @@ class Buffer(OnePerRank):
         topk: int,
         experts: int,
         device: torch.device | str | int | None = None,
+        layout: Literal["expert_major", "compact"] = "expert_major",
         expert_alignment: int = 1,
         max_rows: int | None = None,
         mode: Literal["throughput", "latency"] | None = None,
@@ -102,13 +114,17 @@ class Buffer(OnePerRank):
         timeout: float | datetime.timedelta = 100.0,
         handle: Literal["fabric", "fd", "legacy"] | None = None,
         network: Literal["auto", "libfabric", "verbs", "group"] | None = None,
+        mask_missing: bool = False,
     ) -> None:
         ranks = Group(group)
         with refusing_together(ranks, timeout):
             device = resolve_device(device)
             max_tokens, hidden = as_size("max_tokens", max_tokens), as_size("hidden", hidden)
             experts, topk = as_size("experts", experts), as_size("topk", topk)
-            shape = Shape(experts, topk, True, as_size("expert_alignment", expert_alignment))
+            if layout not in ("expert_major", "compact"):
+                raise InvalidArgumentError(f"the layout is {layout!r}; use expert_major or compact")
+            alignment = as_size("expert_alignment", expert_alignment)
+            shape = Shape(experts, topk, layout == "expert_major", alignment)
             max_rows = None if max_rows is None else as_size("max_rows", max_rows)
         default_heap = _HEAP_OUTPUTS * max_tokens * topk * hidden * 2
         settings = Settings(
@@ -122,18 +138,23 @@ class Buffer(OnePerRank):
             lag=lag,
             handle=handle,
             network=network,
+            mask_missing=bool(mask_missing),
         )
         self._engine, self._group = open_engine(ranks, device, settings, shape)
-        self._layout = layout = _native.PlanLayout(self._engine, shape, max_tokens, max_rows)
+        self._layout = plans = _native.PlanLayout(self._engine, shape, max_tokens, max_rows)
         # The rest are plain values, which torch.compile can read.
-        self._device, self._local_experts = device, range(*layout.local_experts)
-        self._key, self._plan_words, self._topk = _calls.register(layout), layout.words, topk
+        self._device, self._local_experts = device, range(*plans.local_experts)
+        self._key, self._plan_words, self._topk = _calls.register(plans), plans.words, topk
         self._rows, self._waits = (
-            layout.max_rows if max_rows is None else max_rows,
+            plans.max_rows if max_rows is None else max_rows,
             max_rows is None,
         )
-        self._offsets, self._counts = layout.expert_offsets, layout.expert_counts
-        self._overflow = layout.overflow
+        self._offsets, self._counts = plans.expert_offsets, plans.expert_counts
+        self._overflow = plans.overflow
+        self._row_ids, self._row_weights = plans.topk_idx or slice(0), plans.weights
+        self._is_compact, self._is_latency = not shape.expert_major, self._engine.is_latency_mode
+        if max_rows is not None:
+            self._trials = _overflow.Trials(self._key, self._engine, shape, max_tokens, max_rows)
         # The backward pass finds the padding by the tables, and no version counts NumPy's writes.
         self._copies_tables = device.type == "cpu" and shape.alignment > 1
 
@@ -173,9 +194,10 @@ class Buffer(OnePerRank):
 
         Returns:
             A row for each slot that names a local expert, ordered by expert, source rank, token
-            and slot; and the plan. There are `max_rows` rows. Without that setting the call waits
-            for the exact count, or takes the worst case if it is being traced or captured.
-            Rows past `plan.offsets[-1]` are uninitialised, and so are their gradients.
+            and slot; and the plan. Compact rows are ordered by source rank and token.
+            There are `max_rows` rows. Without that setting the call waits for the exact count, or
+            takes the worst case if it is being traced or captured. Rows that did not arrive are
+            uninitialised, and so are their gradients.
         """
         weights = topk_weights
         if not (
@@ -183,11 +205,11 @@ class Buffer(OnePerRank):
         ):
             x, topk_idx, weights, needs_operator = _unwrap(x, topk_idx, weights)
             if needs_operator:
-                rows = self._rows if _torch_compat.is_traced(x) else self._row_count()
+                rows = self._rows if is_traced(x) else self._row_count()
                 out, memory = _operators.dispatch(
                     x, topk_idx, _detached(weights), self._key, rows, self._plan_words
                 )
-                return out, Plan(self, _operators.keep(memory), x.shape[0], weights)
+                return out, self._plan_of(out, _operators.keep(memory), x, weights)
         rows = self._row_count() if self._waits else self._rows
         if x.requires_grad and is_grad_enabled():
             if in_func_transform():
@@ -201,6 +223,8 @@ class Buffer(OnePerRank):
             out, _, routed, _ = _native.dispatch(self._layout, x, topk_idx, weights, rows)
         plan = Plan(self, routed.memory, routed.tokens, weights)
         plan._routed = routed
+        if rows == EXACT:
+            plan._rows = out.shape[0]
         return out, plan
 
     def dispatch_fp8(
@@ -209,13 +233,22 @@ class Buffer(OnePerRank):
         topk_idx: Tensor,
         topk_weights: Tensor | None = None,
         *,
-        scale_format: Literal["float32", "power_of_two", "ue8m0"] = "float32",
+        scale_format: ScaleFormat = "float32",
+        scales: Tensor | None = None,
+        exact: bool = False,
     ) -> tuple[Tensor, Tensor, Plan]:
-        """`dispatch` that quantizes on the way, for inference. It never waits.
+        """`dispatch` of rows with scales. For the gradient of `x`, see `Plan.placeholder`.
+
+        Args:
+            scale_format: How `x` is quantized to e4m3 on the way, with a scale for each 128
+                channels. "ue8m0" packs four scales to an int32.
+            scales: `[tokens, any]`, if `x` is quantized already, to MXFP8 for example. Both then
+                arrive bit for bit, and `scale_format` has no effect.
+            exact: Without `max_rows`, waits for the row count as `dispatch` does. By default the
+                output then has room for the worst case.
 
         Returns:
-            `max_rows` rows of e4m3, or as many as the worst case; their scales, one for each 128
-            channels, with "ue8m0" packed four to an int32; and the plan.
+            The rows, their scales, and the plan.
         """
         weights, needs_operator = topk_weights, False
         if not (
@@ -223,50 +256,146 @@ class Buffer(OnePerRank):
         ):
             x, topk_idx, weights, needs_operator = _unwrap(x, topk_idx, weights)
         if x.requires_grad and is_grad_enabled():
-            raise InvalidArgumentError("dispatch_fp8 has no gradient; detach x, or use dispatch")
+            raise InvalidArgumentError(_NO_GRADIENT)
+        if needs_operator or exact or scales is not None:
+            return self._dispatch_scaled(x, topk_idx, weights, str(scale_format), scales, exact)
         # As None, it would switch quantizing off.
-        quantize = str(scale_format)
-        if needs_operator:
-            out, scales, memory = _operators.dispatch_fp8(
-                x, topk_idx, _detached(weights), self._key, self._rows, self._plan_words, quantize
-            )
-            return out, scales, Plan(self, _operators.keep(memory), x.shape[0], weights)
         out, scales, routed, _ = _native.dispatch(
-            self._layout, x, topk_idx, weights, self._rows, None, quantize
+            self._layout, x, topk_idx, weights, self._rows, None, str(scale_format)
         )
         plan = Plan(self, routed.memory, routed.tokens, weights)
         plan._routed = routed
         assert scales is not None
         return out, scales, plan
 
-    def combine(self, rows: Tensor, plan: Plan) -> Tensor:
-        """Sums each token's rows, times its weights if dispatch had any, to `[tokens, hidden]`.
+    def combine(self, rows: Tensor, plan: Plan, *, weighted: bool = True) -> Tensor:
+        """Sums each token's rows to `[tokens, hidden]`.
 
-        Differentiable in `rows` and in those weights. `rows` is bfloat16, float16 or float32, in
-        the order of dispatch's output. Padding is never read.
+        Differentiable in `rows` and in the weights. Only the weights' gradient needs `rows` to be
+        kept, so all ranks must agree on whether the weights require one.
+
+        Args:
+            rows: bfloat16, float16 or float32, in the order of dispatch's output. Padding is never
+                read.
+            weighted: Whether to apply the weights, if dispatch had any. Turn it off if the experts
+                have applied `plan.row_weights()`.
         """
         if not isinstance(plan, Plan) or plan._buffer is not self:
-            raise InvalidArgumentError("the plan is not this buffer's; pass one from its dispatch")
-        weights, topk = plan._weights, self._topk if plan._is_weighted else None
+            raise InvalidArgumentError(_FOREIGN_PLAN)
+        weights = plan._weights if weighted else None
+        topk = self._topk if plan._is_weighted and weighted else None
         is_plain = is_plain_eager()
         if (weights is not None or plan._tables_version is not None) and (
             is_plain or not is_compiling()
         ):
-            plan._check_unchanged()
+            plan._check_unchanged(weighted)
+        needs_operator = False
         if not (is_plain and type(rows) is Tensor):
             rows = local("rows", rows)
             matrix_shape("rows", rows)
-            if _needs_operator(rows):
-                return _operators.keep(
-                    _operators.combine(rows, plan._memory, weights, self._key, plan._tokens, topk)
-                )
+            needs_operator = _needs_operator(rows)
+        needs_gradient = (weights is not None or rows.requires_grad) and is_grad_enabled()
+        if needs_gradient and not is_traced(rows) and _torch_compat.has_saved_tensor_hooks():
+            # A recomputation ends once the last tensor is saved, so saving first spares the call.
+            return self._start_combine(_pending.in_order, rows, plan, weighted).finish()
+        if needs_operator:
+            return _operators.keep(
+                _operators.combine(rows, plan._memory, weights, self._key, plan._tokens, topk)
+            )
         routed = plan._routed or _native.Plan(self._layout, plan._memory, plan._tokens)
-        if (weights is not None or rows.requires_grad) and is_grad_enabled():
+        if needs_gradient:
             if in_func_transform():
                 refuse_transforms()
             out: Tensor = _autograd.combine(rows, weights, (routed, self._key, topk))
             return out
         return _native.combine(routed, rows, "plain" if topk is None else "weighted")[0]
+
+    def start_dispatch(
+        self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor | None = None
+    ) -> Pending[tuple[Tensor, Plan]]:
+        """Starts `dispatch`, which then overlaps the current stream's work until it is finished.
+
+        The backward pass overlaps the gradients of that work likewise. On the CPU, under
+        `torch.compile` and under a dispatch mode, the whole call is made at once.
+
+        In latency mode with gradients disabled, a call that does not wait for its row count is
+        split, and holds no SM in between. At most two split calls may be in flight: finish call n
+        before you start call n + 2, and finish all before a call of the throughput protocol.
+        """
+        x, topk_idx, weights, needs_operator = _unwrap(x, topk_idx, topk_weights)
+        if needs_operator:
+            return Pending(self.dispatch(x, topk_idx, weights))
+        if self._splits() and self._row_count() != EXACT:
+            out, _, routed, receive = _native.dispatch(
+                self._layout, x, topk_idx, weights, self._rows, split=True
+            )
+            return _pending.split((out, self._plan_of(out, routed.memory, x, weights)), receive)
+        start, needs_gradient = _pending.on_side_stream, x.requires_grad and is_grad_enabled()
+        with torch.no_grad():
+            pending = start(self._device, lambda: self.dispatch(x, topk_idx, weights))
+        if not needs_gradient:
+            return pending
+        plan = pending._result[1]
+        attach = _autograd.start_dispatch(x, self._layout, self._key, plan._memory, start)
+        return pending._then(lambda sent: (attach(sent[0]), plan))
+
+    def start_dispatch_fp8(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        topk_weights: Tensor | None = None,
+        *,
+        scale_format: ScaleFormat = "float32",
+        scales: Tensor | None = None,
+        exact: bool = False,
+    ) -> Pending[tuple[Tensor, Tensor, Plan]]:
+        """Starts `dispatch_fp8`: see `start_dispatch`."""
+        x, topk_idx, weights, needs_operator = _unwrap(x, topk_idx, topk_weights)
+        scales = local("scales", scales)
+        if needs_operator or exact or not self._splits():
+            start = _pending.in_order if needs_operator else _pending.on_side_stream
+            return start(
+                self._device,
+                lambda: self.dispatch_fp8(
+                    x, topk_idx, weights, scale_format=scale_format, scales=scales, exact=exact
+                ),
+            )
+        quantize = str(scale_format) if scales is None else None
+        out, out_scales, routed, receive = _native.dispatch(
+            self._layout, x, topk_idx, weights, self._rows, scales, quantize, split=True
+        )
+        assert out_scales is not None
+        plan = self._plan_of(out, routed.memory, x, weights)
+        return _pending.split((out, out_scales, plan), receive)
+
+    def start_combine(self, rows: Tensor, plan: Plan, *, weighted: bool = True) -> Pending[Tensor]:
+        """Starts `combine`: see `start_dispatch`."""
+        rows = local("rows", rows)
+        matrix_shape("rows", rows)
+        if _needs_operator(rows):
+            return Pending(self.combine(rows, plan, weighted=weighted))
+        if not isinstance(plan, Plan) or plan._buffer is not self:
+            raise InvalidArgumentError(_FOREIGN_PLAN)
+        plan._check_unchanged(weighted)
+        if not self._splits():
+            return self._start_combine(_pending.on_side_stream, rows, plan, weighted)
+        routed = plan._routed or _native.Plan(self._layout, plan._memory, plan._tokens)
+        rule: _native._Rule = "weighted" if plan._is_weighted and weighted else "plain"
+        return _pending.split(*_native.combine(routed, rows, rule, split=True))
+
+    def drop_overflow(self, topk_idx: Tensor) -> Tensor:
+        """Returns int64 ids with -1 in each slot whose row would lie past its rank's `max_rows`.
+
+        A dispatch of those ids cannot overflow. A rank keeps its first rows, so the result is the
+        same in every run. Collective, and never waits. It costs about as much as two routings.
+        """
+        topk_idx = local("topk_idx", topk_idx)
+        matrix_shape("topk_idx", topk_idx)
+        if self._waits:
+            raise InvalidArgumentError("no row can overflow without max_rows; give the buffer one")
+        if _needs_operator(topk_idx):
+            return _operators.keep(_operators.drop_overflow(topk_idx, self._key))
+        return _overflow.drop_overflow(topk_idx, self._key)
 
     def shared_memory(self) -> AbstractContextManager[None]:
         """Puts the CUDA tensors that this thread allocates inside it in the shared heap.
@@ -292,7 +421,25 @@ class Buffer(OnePerRank):
     def counters(self) -> Counters:
         """Waits for this rank's calls, and reads its counters. It works after a timeout too."""
         rows, waited, remote, network = self._engine.counters()
-        return Counters(rows[: len(self._local_experts)], waited, remote, network)
+        rows = rows[: len(self._local_experts)]
+        return Counters(
+            rows if self._waits else self._trials.without(rows), waited, remote, network
+        )
+
+    def mask(self, rank: int, *, dead: bool = False) -> None:
+        """Carries on without a rank. All others must do so between the same two calls.
+
+        Slots that name its experts are skipped, and weights are not renormalised. `combine` still
+        takes older plans, but no backward pass does. `regroup` takes the rank back.
+
+        Args:
+            dead: Its process has ended, so it is not told, and its memory is never touched again.
+        """
+        (self._engine.mask_dead if dead else self._engine.mask)(as_size("the rank to mask", rank))
+
+    def masked_ranks(self) -> list[int]:
+        """Waits for this rank's calls, and returns the ranks that are masked."""
+        return self._engine.masked_ranks()
 
     def regroup(self, group: AnyGroup, *, dead: Iterable[int] = ()) -> None:
         """Starts afresh with all or some of the ranks, even after a timeout or a mismatch.
@@ -322,6 +469,50 @@ class Buffer(OnePerRank):
         if error_type is None:
             self.close()
 
+    def _dispatch_scaled(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        weights: Tensor | None,
+        scale_format: str,
+        scales: Tensor | None,
+        exact: bool,
+    ) -> tuple[Tensor, Tensor, Plan]:
+        if scales is not None:
+            scales = local("scales", scales)
+            matrix_shape("scales", scales)
+        rows = self._row_count() if exact and not is_traced(x) else self._rows
+        needs_operator = _needs_operator(x, topk_idx, weights, scales)
+        out, out_scales, memory = (_operators if needs_operator else _calls).dispatch_fp8(
+            *(x, topk_idx, _detached(weights), self._key, rows, self._plan_words),
+            *(scale_format, _detached(scales)),
+        )
+        return out, out_scales, self._plan_of(out, _operators.keep(memory), x, weights)
+
+    def _start_combine(
+        self, start: _pending.Start, rows: Tensor, plan: Plan, weighted: bool
+    ) -> Pending[Tensor]:
+        """Saves for the backward pass, and only then starts the call."""
+        weights, attach = plan._weights if weighted else None, None
+        if (weights is not None or rows.requires_grad) and is_grad_enabled():
+            refuse_transforms()
+            topk = self._topk if plan._is_weighted and weighted else None
+            attach = _autograd.start_combine(
+                rows, weights, topk, self._layout, self._key, plan._memory, start
+            )
+        with torch.no_grad():
+            pending = start(self._device, lambda: self.combine(rows, plan, weighted=weighted))
+        return pending if attach is None else pending._then(attach)
+
+    def _plan_of(self, out: Tensor, memory: Tensor, x: Tensor, weights: Tensor | None) -> Plan:
+        plan = Plan(self, memory, x.shape[0], weights)
+        plan._rows = out.shape[0]
+        return plan
+
+    def _splits(self) -> bool:
+        """A recomputation can stop between the phases, so only inference splits its calls."""
+        return self._is_latency and not is_grad_enabled()
+
     def _row_count(self) -> int:
         """The rows of an eager dispatch's output."""
         if not self._waits or (self._device.type == "cuda" and _torch_compat.is_capturing()):
@@ -349,9 +540,9 @@ def _needs_operator(*tensors: Tensor | None) -> bool:
     return _torch_compat.in_dispatch_mode() or any(map(_torch_compat.has_own_dispatch, tensors))
 
 
-def _detached(weights: Tensor | None) -> Tensor | None:
-    """The weights get their gradient from combine, not from dispatch."""
-    return None if weights is None else weights.detach()
+def _detached(tensor: Tensor | None) -> Tensor | None:
+    """Only `x` gets its gradient from dispatch."""
+    return None if tensor is None else tensor.detach()
 
 
 def _without_spare_storage(rows: Tensor) -> Tensor:

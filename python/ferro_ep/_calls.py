@@ -6,8 +6,10 @@ arguments too, because the compiler's cache knows nothing of what a key stands f
 """
 
 import itertools
+import math
 import weakref
 
+import torch
 from torch import Tensor
 
 from ferro_ep import _native
@@ -52,12 +54,31 @@ def dispatch_fp8(
     rows: int,
     plan_words: int,
     scale_format: str,
+    scales: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    out, scales, plan, _ = _native.dispatch(
-        _find(key), x, topk_idx, weights, rows, quantize=scale_format
-    )
+    """With `scales`, `x` is quantized already."""
+    layout, quantize = _find(key), scale_format if scales is None else None
+    if rows != EXACT:
+        out, scales, plan, _ = _native.dispatch(
+            layout, x, topk_idx, weights, rows, scales, quantize
+        )
+    else:
+        out, scales, plan = _native.dispatch_exact(
+            layout, x, topk_idx, weights, scales, quantize=quantize
+        )
     assert scales is not None
     return out, scales, plan.memory
+
+
+def placeholder(x: Tensor, memory: Tensor, key: int, rows: int) -> Tensor:
+    """Zeros that take no memory. The other arguments are here only for the gradient of `x`."""
+    return x.new_zeros(1).as_strided((rows, x.shape[1]), (0, 0))
+
+
+def row_weights(memory: Tensor, weights: Tensor | None, key: int, shape: list[int]) -> Tensor:
+    """`weights` are here only to get a gradient."""
+    table = memory.view(torch.float32)[_find(key).weights]
+    return table[: math.prod(shape)].view(shape).clone()
 
 
 def dispatch_planned(x: Tensor, memory: Tensor, key: int, rows: int) -> Tensor:
@@ -79,6 +100,10 @@ def combine_backward(
     grad: Tensor, rows: Tensor, memory: Tensor, key: int, topk: int
 ) -> tuple[Tensor, Tensor]:
     return _native.combine_backward(_plan(key, memory, grad.shape[0]), grad, rows)
+
+
+def combine_weights(values: Tensor, memory: Tensor, key: int, tokens: int, topk: int) -> Tensor:
+    return _native.combine_weights(_plan(key, memory, tokens), values)
 
 
 def _plan(key: int, memory: Tensor, tokens: int) -> _native.Plan:

@@ -11,6 +11,7 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd.function import Function
 
 from ferro_ep import _calls
+from ferro_ep._pending import Pending, Start, in_order
 from ferro_ep._tensors import refuse_transforms
 from ferro_ep._torch_compat import in_func_transform, is_plain_eager
 from ferro_ep.errors import UnsupportedError
@@ -22,34 +23,55 @@ def save_dispatch(ctx: Any, key: int, memory: Tensor, tokens: int) -> None:
 
 
 def dispatch_gradient(ctx: Any, grad: Tensor) -> Tensor:
-    """The gradient of `x`. The weights get theirs from combine."""
+    """The gradient of `x`. The weights get theirs from combine, or from the rows' weights."""
+    return start_dispatch_gradient(in_order, ctx, grad).finish()
+
+
+def start_dispatch_gradient(start: Start, ctx: Any, grad: Tensor) -> Pending[Tensor]:
     (key, tokens), (memory,) = ctx.call, ctx.saved_tensors
-    grad_x: Tensor = _run(_calls_for(grad).combine, None, grad, memory, None, key, tokens, None)
-    return grad_x
+    combine = _calls_for(grad).combine
+    return start(grad.device, lambda: _run(combine, None, grad, memory, None, key, tokens, None))
+
+
+def row_weights_gradient(ctx: Any, grad: Tensor) -> Tensor:
+    """The gradient of dispatch's weights. `ctx.call` has the key and their shape."""
+    (key, (tokens, topk)), (memory,) = ctx.call, ctx.saved_tensors
+    combine = _calls_for(grad).combine_weights
+    grad_weights: Tensor = _run(combine, None, grad, memory, key, tokens, topk)
+    return grad_weights
 
 
 def save_combine(
     ctx: Any, key: int, memory: Tensor, rows: Tensor, weights: Tensor | None, topk: int | None
 ) -> None:
-    """`topk` is `None` for a sum without weights."""
-    if topk is None:
-        ctx.call = key, rows.shape[0], None, None
-        ctx.save_for_backward(memory)
-    else:
-        ctx.call = key, None, topk, weights
-        ctx.save_for_backward(memory, rows)
+    """`topk` is `None` for a sum without weights. Only the weights' gradient needs the rows."""
+    ctx.call = key, rows.shape[0], topk, weights
+    ctx.save_for_backward(memory, None if weights is None else rows)
 
 
 def combine_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
     """The gradients of the rows and of the weights."""
-    (key, row_count, topk, weights), (memory, *rows) = ctx.call, ctx.saved_tensors
+    return start_combine_gradients(in_order, ctx, grad).finish()
+
+
+def start_combine_gradients(
+    start: Start, ctx: Any, grad: Tensor
+) -> Pending[tuple[Tensor, Tensor | None]]:
+    (key, row_count, topk, weights), (memory, rows) = ctx.call, ctx.saved_tensors
     calls = _calls_for(grad)
-    if topk is None:
-        return _run(calls.dispatch_planned, None, grad, memory, key, row_count), None
-    grad_rows, grad_weights = _run(
-        calls.combine_backward, weights, grad, rows[0], memory, key, topk
+    if weights is not None:
+        arguments = (calls.combine_backward, weights, grad, rows, memory, key, topk)
+        return start(grad.device, lambda: _run(*arguments))
+
+    def weighted(grad_rows: Tensor) -> tuple[Tensor, None]:
+        if topk is not None:
+            grad_rows.mul_(calls.row_weights(memory, None, key, [row_count, 1]))
+        return grad_rows, None
+
+    sent = start(
+        grad.device, lambda: _run(calls.dispatch_planned, None, grad, memory, key, row_count)
     )
-    return grad_rows, grad_weights
+    return sent._then(weighted)
 
 
 def _run(call: Callable[..., Any], weights: Tensor | None, *arguments: Any) -> Any:

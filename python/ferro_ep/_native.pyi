@@ -1,4 +1,5 @@
-from typing import Literal, TypeAlias, final
+from collections.abc import Callable
+from typing import Literal, TypeAlias, TypeVar, final
 
 import torch
 from torch import Tensor
@@ -25,11 +26,14 @@ __all__ = [
     "dispatch",
     "dispatch_exact",
     "dispatch_planned",
+    "on_side_stream",
     "refuse",
     "release_dropped",
+    "route",
     "scale_layout",
 ]
 
+_Result = TypeVar("_Result")
 _Rule: TypeAlias = Literal["plain", "weighted", "unsummed", "rank_order"]
 
 AUTO_LATENCY_TOKENS: int
@@ -55,6 +59,8 @@ class Engine:
     def network(self) -> Literal["libfabric", "verbs", "group"] | None: ...
     @property
     def heap_bytes(self) -> int: ...
+    @property
+    def is_latency_mode(self) -> bool: ...
     @property
     def warnings(self) -> list[str]: ...
     def close(self, group: Group) -> None: ...
@@ -145,6 +151,9 @@ class Pending:
 
 def refuse(group: Group, reason: str) -> None: ...
 def release_dropped() -> None: ...
+def on_side_stream(
+    follow: Callable[[], int], held: list[Tensor], body: Callable[[], _Result]
+) -> _Result: ...
 def scale_layout(hidden: int, format: str) -> tuple[torch.dtype, int]: ...
 def dispatch(
     layout: PlanLayout,
@@ -166,7 +175,9 @@ def dispatch_exact(
     scales: Tensor | None = None,
     column_major: bool = False,
     fits_plan: bool = False,
+    quantize: str | None = None,
 ) -> tuple[Tensor, Tensor | None, Plan]: ...
+def route(layout: PlanLayout, topk_idx: Tensor) -> Plan: ...
 def dispatch_planned(
     plan: Plan, x: Tensor, rows: int, scales: Tensor | None = None, column_major: bool = False
 ) -> tuple[Tensor, Tensor | None]: ...

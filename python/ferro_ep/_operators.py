@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ferro_ep import _calls, _gradients, _native
+from ferro_ep import _calls, _gradients, _native, _overflow
 from ferro_ep._torch_compat import declare_side_effect, is_traced
 
 
@@ -23,9 +23,26 @@ def _fake_dispatch(
 
 
 def _fake_dispatch_fp8(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    out, memory = _fake_dispatch(*arguments[:-1])
-    dtype, columns = _native.scale_layout(int(out.shape[1]), arguments[-1])
+    *common, scale_format, scales = arguments
+    out, memory = _fake_dispatch(*common)
+    if scales is not None:
+        return out, scales.new_empty(out.shape[0], scales.shape[1]), memory
+    dtype, columns = _native.scale_layout(int(out.shape[1]), scale_format)
     return out.to(torch.float8_e4m3fn), out.new_empty(out.shape[0], columns, dtype=dtype), memory
+
+
+def _fake_drop_overflow(topk_idx: Tensor, key: int) -> Tensor:
+    return topk_idx.new_empty(topk_idx.shape, dtype=torch.int64)
+
+
+def _fake_row_weights(memory: Tensor, weights: Tensor | None, key: int, shape: list[int]) -> Tensor:
+    return memory.new_empty(shape, dtype=torch.float32)
+
+
+def _fake_combine_weights(
+    values: Tensor, memory: Tensor, key: int, tokens: int, topk: int
+) -> Tensor:
+    return values.new_empty(tokens, topk)
 
 
 def _fake_dispatch_planned(x: Tensor, memory: Tensor, key: int, rows: int) -> Tensor:
@@ -47,6 +64,10 @@ def _fake_combine_backward(
 dispatch = _define(_calls.dispatch, _fake_dispatch)
 dispatch_fp8 = _define(_calls.dispatch_fp8, _fake_dispatch_fp8)
 combine = _define(_calls.combine, _fake_combine)
+drop_overflow = _define(_overflow.drop_overflow, _fake_drop_overflow)
+placeholder = _define(_calls.placeholder, _calls.placeholder)
+row_weights = _define(_calls.row_weights, _fake_row_weights)
+_define(_calls.combine_weights, _fake_combine_weights)
 _define(_calls.dispatch_planned, _fake_dispatch_planned)
 _define(_calls.combine_backward, _fake_combine_backward)
 
@@ -81,8 +102,29 @@ def _save_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _combine_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     grad_rows, grad_weights = _gradients.combine_gradients(ctx, grad)
-    return grad_rows, None, grad_weights if ctx.needs_input_grad[2] else None, None, None, None
+    return grad_rows, None, grad_weights, None, None, None
 
 
+def _save_placeholder(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, memory, key, _ = inputs
+    _gradients.save_dispatch(ctx, key, memory, x.shape[0])
+
+
+def _placeholder_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return _gradients.dispatch_gradient(ctx, grad), None, None, None
+
+
+def _save_row_weights(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    memory, weights, key, _ = inputs
+    ctx.call = key, tuple(weights.shape)
+    ctx.save_for_backward(memory)
+
+
+def _row_weights_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return None, _gradients.row_weights_gradient(ctx, grad), None, None
+
+
+placeholder.register_autograd(_placeholder_backward, setup_context=_save_placeholder)
+row_weights.register_autograd(_row_weights_backward, setup_context=_save_row_weights)
 dispatch.register_autograd(_dispatch_backward, setup_context=_save_dispatch)
 combine.register_autograd(_combine_backward, setup_context=_save_combine)

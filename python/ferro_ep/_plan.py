@@ -6,14 +6,23 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ferro_ep import _native
+from ferro_ep import _native, _operators
+from ferro_ep._tensors import check_tensor, local, refuse_transforms
 from ferro_ep._torch_compat import version
 from ferro_ep.errors import InvalidArgumentError
 
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
 
 class Owner(Protocol):
-    """What a plan needs of its buffer: the slices of its memory that are the public tables."""
+    """What a plan needs of its buffer. The slices of a plan's memory are its public tables."""
 
+    _key: int
+    _rows: int
+    _topk: int
+    _is_compact: bool
+    _row_ids: slice
+    _row_weights: slice
     _offsets: slice
     _counts: slice
     _overflow: slice
@@ -23,13 +32,15 @@ class Owner(Protocol):
 class Plan:
     """Where the rows of one dispatch went. Any number can be alive at once.
 
-    Its tensors are int32 on the buffer's device, and ready in stream order. They are read-only:
+    Its tensors are on the buffer's device, and ready in stream order. They are read-only:
     `combine` refuses a plan whose tensors were changed in place, or else ignores the change.
     """
 
     # The values below are those of most plans, which are then quicker to make.
     # The extension's plan, unless an operator routed this one.
     _routed: _native.Plan | None = None
+    # The rows of dispatch's output, unless that is the buffer's fixed count.
+    _rows: int | None = None
     # Dispatch's weights if they need a gradient, with their version at that time.
     _weights: Tensor | None = None
     _weights_version: int | None = None
@@ -65,8 +76,60 @@ class Plan:
         # tables, and an inference tensor has none, but combine follows this one.
         return overflow if self._tables_version is not None or is_compiling() else overflow.clone()
 
+    def row_weights(self) -> Tensor:
+        """Each row's weight: float32 `[rows, 1]`, or `[rows, topk]` if the rows are compact.
+
+        Padding and other ranks' slots have 0, and rows that did not arrive are uninitialised. Apply
+        them at the experts, and pass `weighted=False` to `combine`.
+
+        Differentiable in dispatch's weights. The backward pass is then collective, so all ranks
+        must use the results of equally many of these calls.
+        """
+        buffer = self._buffer
+        shape = [self._row_count(), buffer._topk if buffer._is_compact else 1]
+        if self._weights is None or not torch.is_grad_enabled():
+            return self._by_row(buffer._row_weights, shape).view(torch.float32)
+        if not is_compiling():
+            refuse_transforms()
+            self._check_unchanged()
+        weights: Tensor = _operators.row_weights(self._memory, self._weights, buffer._key, shape)
+        return weights
+
+    def row_experts(self) -> Tensor:
+        """Each row's local expert: int32 `[rows, 1]`, or `[rows, topk]` if the rows are compact.
+
+        Other ranks' slots and rows that did not arrive have -1. Padding has its expert.
+        """
+        buffer, rows = self._buffer, self._row_count()
+        if buffer._is_compact:
+            return self._by_row(buffer._row_ids, [rows, buffer._topk])
+        offsets = self.offsets
+        numbers = torch.arange(rows, dtype=torch.int32, device=offsets.device)[:, None]
+        experts = torch.searchsorted(offsets, numbers, right=True, out_int32=True)
+        return experts.masked_fill(experts == offsets.shape[0], -1)
+
+    def placeholder(self, x: Tensor) -> Tensor:
+        """Stands for the rows of `x` in autograd, where only quantized rows were sent.
+
+        It is `[rows, hidden]` zeros of `x`'s type, and takes no memory. Its gradient is combined
+        into that of `x`. So add it to the dequantized rows, or make it an input of the
+        `autograd.Function` that multiplies the quantized ones.
+        """
+        x = local("x", x)
+        check_tensor("x", x, self._memory.device, (self._tokens, None), _FLOATS)
+        if not is_compiling():
+            refuse_transforms(x)
+        rows: Tensor = _operators.placeholder(x, self._memory, self._buffer._key, self._row_count())
+        return rows
+
     def __deepcopy__(self, memo: object) -> "Plan":
         return self
+
+    def _row_count(self) -> int:
+        return self._buffer._rows if self._rows is None else self._rows
+
+    def _by_row(self, table: slice, shape: list[int]) -> Tensor:
+        return self._table(slice(table.start, table.start + shape[0] * shape[1])).view(shape)
 
     def _table(self, table: slice) -> Tensor:
         if is_compiling():
@@ -79,15 +142,15 @@ class Plan:
             self._tables_version = version(self._tables)
         return self._tables[table]
 
-    def _check_unchanged(self) -> None:
+    def _check_unchanged(self, uses_weights: bool = True) -> None:
         """The kernels follow the tables, and the gradient is that of the weights as they were."""
         if self._tables is not None and version(self._tables) != self._tables_version:
             raise InvalidArgumentError(
-                "the plan's offsets, counts or overflow were changed in place; "
-                "dispatch again, and change a clone of them"
+                "one of the plan's tensors was changed in place; dispatch again, and change a clone"
             )
         if (
-            self._weights_version is not None
+            uses_weights
+            and self._weights_version is not None
             and torch.is_grad_enabled()
             and version(self._weights) != self._weights_version  # type: ignore[arg-type]
         ):

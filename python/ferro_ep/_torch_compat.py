@@ -50,6 +50,11 @@ def in_dispatch_mode() -> bool:
     return _len_torch_dispatch_stack() > 0
 
 
+def has_saved_tensor_hooks() -> bool:
+    """Whether activation checkpointing, for example, takes the tensors that autograd saves."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def is_traced(tensor: object) -> bool:
     """Whether the tensor has no values, or is being recorded by the compiler or `make_fx`."""
     if torch.compiler.is_compiling():

@@ -37,6 +37,8 @@ pub(crate) struct Engine {
     network: Option<String>,
     #[pyo3(get)]
     heap_bytes: usize,
+    #[pyo3(get)]
+    is_latency_mode: bool,
 }
 
 #[pymethods]
@@ -55,8 +57,9 @@ impl Engine {
         let (heap, heap_bytes, buffer) = created.map_err(|error| raise(py, error))?;
         let (warnings, domains) = (buffer.warnings().to_vec(), buffer.domains().to_vec());
         let network = buffer.network().map(|info| info.network.to_string());
+        let is_latency_mode = buffer.mode() == Mode::Latency;
         let open = Lock::new(Some(Open::new(buffer)));
-        Ok(Self { open, tensors, heap, warnings, domains, network, heap_bytes })
+        Ok(Self { open, tensors, heap, warnings, domains, network, heap_bytes, is_latency_mode })
     }
 
     #[getter]

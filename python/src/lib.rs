@@ -15,6 +15,7 @@ mod locked;
 mod operations;
 mod outputs;
 mod plan;
+mod side_stream;
 mod tensors;
 mod torch;
 
@@ -31,12 +32,14 @@ mod _native {
     #[pymodule_export]
     use crate::operations::{
         Pending, combine, combine_backward, combine_weights, dispatch, dispatch_exact,
-        dispatch_planned,
+        dispatch_planned, route,
     };
     #[pymodule_export]
     use crate::outputs::scale_layout;
     #[pymodule_export]
     use crate::plan::{Plan, PlanLayout};
+    #[pymodule_export]
+    use crate::side_stream::on_side_stream;
 
     #[pymodule_export]
     const AUTO_LATENCY_TOKENS: usize = ferro_ep::Config::AUTO_LATENCY_TOKENS;

@@ -8,6 +8,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::errors::{Failure, raise};
+use crate::side_stream;
 use crate::torch::{self, Tensor, compat};
 
 /// A buffer that has not been closed.
@@ -56,9 +57,12 @@ pub(crate) struct Locked<'a, 'py> {
 }
 
 impl<'a, 'py> Locked<'a, 'py> {
-    /// Its calls follow the calling thread's current stream.
+    /// Its calls follow the calling thread's current stream, or its [`side_stream`].
     pub(crate) fn new(py: Python<'py>, open: &'a mut Open, gpu: Option<usize>) -> PyResult<Self> {
         let Some(gpu) = gpu else { return Ok(Self { py, open, stream: None }) };
+        if let stream @ Some(_) = side_stream::follow(py)? {
+            return Ok(Self { py, open, stream });
+        }
         let stream = torch::current_stream(py, gpu)?;
         if open.stream != Some(stream)
             && let Entry::Vacant(new) = open.known_streams.entry(stream)

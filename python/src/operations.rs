@@ -14,6 +14,9 @@ use crate::plan::{Plan, PlanLayout};
 use crate::tensors::{Role, Viewed};
 use crate::torch::{Tensor, tensor_type};
 
+const COMPACT: &str = "a compact row stands for several slots, so combine cannot weight it; apply \
+    plan.row_weights() at the experts, and pass weighted=False";
+
 /// The receive phase of a split call.
 #[pyclass(frozen, module = "ferro_ep._native")]
 pub(crate) struct Pending {
@@ -116,7 +119,9 @@ pub(crate) fn dispatch(
 ///
 /// With `fits_plan`, the plan too is sized for those rows, rather than as `layout` says.
 #[pyfunction]
-#[pyo3(signature = (layout, x, topk_idx, weights, scales=None, column_major=false, fits_plan=false))]
+#[pyo3(signature = (
+    layout, x, topk_idx, weights, scales=None, column_major=false, fits_plan=false, quantize=None
+))]
 pub(crate) fn dispatch_exact(
     layout: Bound<'_, PlanLayout>,
     x: Tensor<'_>,
@@ -125,9 +130,10 @@ pub(crate) fn dispatch_exact(
     scales: Option<Tensor<'_>>,
     column_major: bool,
     fits_plan: bool,
+    quantize: Option<&str>,
 ) -> PyResult<(Py<PyAny>, Option<Py<PyAny>>, Plan)> {
     let (py, engine, spec) = (layout.py(), layout.get().engine.get(), layout.get().spec);
-    let payload = &Payload::new(engine, x, scales, None)?;
+    let payload = &Payload::new(engine, x, scales, quantize)?;
     let choices = Choices::new(engine, topk_idx, weights)?;
     let layout = layout.clone().unbind();
     let mut made = ExactOutputs { payload, layout, fits_plan, memory: None, outputs: None };
@@ -145,6 +151,20 @@ pub(crate) fn dispatch_exact(
     let (rows, scales) = outputs.trimmed(py, engine, counts.rows, scale_order(column_major))?;
     let (tokens, counts) = (choices.tokens(), Some(counts.per_expert));
     Ok((rows, scales, Plan { layout, memory, tokens, counts, stream }))
+}
+
+/// Routes a new plan, and moves no rows.
+#[pyfunction]
+pub(crate) fn route(layout: Bound<'_, PlanLayout>, topk_idx: Tensor<'_>) -> PyResult<Plan> {
+    let (py, engine) = (layout.py(), layout.get().engine.get());
+    let choices = Choices::new(engine, topk_idx, None)?;
+    engine.on_stream(py, |locked| {
+        let (memory, mut routed) = layout.get().allocate(py, &locked.open.buffer)?;
+        let routing = choices.routing();
+        locked.submit(|buffer| buffer.route(&mut routed, routing))?;
+        let (layout, memory) = (layout.clone().unbind(), memory.unbind());
+        Ok(Plan { layout, memory, tokens: choices.tokens(), counts: None, stream: locked.stream })
+    })
 }
 
 /// Sends `x` along a routed plan. Returns the rows and their scales.
@@ -194,6 +214,7 @@ pub(crate) fn combine(
     let sum = Sum::new(rows.view());
     let mut sum = match rule {
         "plain" => sum,
+        "weighted" if !plan.layout.get().expert_major() => return Err(invalid(py, COMPACT.into())),
         "weighted" => sum.weighted(),
         "unsummed" => sum.unsummed(),
         "rank_order" => sum.in_rank_order(),

@@ -12,6 +12,7 @@ use pyo3::sync::PyOnceLock;
 
 use crate::dlpack::{Description, DlpackApi};
 use crate::errors::invalid;
+use crate::side_stream;
 use crate::torch::{self, Allocator, Tensor, compat, imported, tensor_type};
 
 const DTYPES: [(&str, DLDataTypeCode, DType); 5] = [
@@ -194,6 +195,7 @@ impl Tensors {
     fn viewed(&self, name: &str, tensor: Tensor<'_>, found: &Description) -> PyResult<Viewed> {
         let [shape, strides] = matrix(name, &tensor, found)?;
         let dtype = engine_type(found).ok_or_else(|| unknown_type(name, &tensor))?;
+        side_stream::hold(&tensor)?;
         let backend = if self.gpu.is_some() { Backend::Cuda } else { Backend::Host };
         // SAFETY: the tensor has memory on the backend's device, which `Viewed` holds until the call
         // is enqueued. PyTorch reuses it only in the order of its stream. If that is not the call's

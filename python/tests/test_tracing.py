@@ -72,6 +72,7 @@ def test_a_mode_sees_each_call_as_one_operator_and_nothing_of_set_up(rank):
     job = Job(dtype=torch.float32)
     x, ids, weights = job.inputs(rank)
     x.requires_grad_()
+    weights.requires_grad_()
     grad = torch.ones_like(x)
     with Recorder() as recorder, new_buffer(rank, **SHARED) as buffer:
         assert recorder.seen == []
