@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::{self, Command, Stdio};
 use std::{env, fs, thread};
 
-const MODULES: [&str; 8] = [
+const MODULES: [&str; 10] = [
     "throughput/route",
     "throughput/dispatch",
     "throughput/combine",
@@ -17,6 +17,8 @@ const MODULES: [&str; 8] = [
     "low_latency/dispatch",
     "low_latency/combine",
     "internode/run",
+    "replicas/balance",
+    "replicas/transfer",
     "compat/tables",
 ];
 const ARCHITECTURES: &str = "80,90,100";
@@ -223,12 +225,18 @@ fn release_in(version: &str) -> Option<(u32, u32)> {
 
 fn generate_bindings(out: &Path) -> Result<()> {
     let bindings = bindgen::builder()
-        .headers(["csrc/internode/internode_args.h", "csrc/compat/table_args.h"])
+        .headers([
+            "csrc/internode/internode_args.h",
+            "csrc/compat/table_args.h",
+            "csrc/replicas/balance_args.h",
+        ])
         .clang_args(["-x", "c++", "-std=c++17", "-Icsrc"])
         .allowlist_file(".*csrc/.*_args.h")
         .disable_name_namespacing()
         // The other enums are indices, limits or bit flags, and become constants.
-        .rustified_enum("ferro_ep::(Operation|Scalar|IdsKind|Quantize|Fault)")
+        .rustified_enum(
+            "ferro_ep::(Operation|Scalar|IdsKind|Quantize|Fault|ReplicaCall|ReplicaStep)",
+        )
         .prepend_enum_name(false)
         .derive_default(true)
         .parse_callbacks(Box::new(PlainData))
@@ -244,8 +252,8 @@ impl bindgen::callbacks::ParseCallbacks for PlainData {
     fn add_derives(&self, info: &bindgen::callbacks::DeriveInfo<'_>) -> Vec<String> {
         let derives: &[&str] = match info.name {
             "SendSlot" | "RecvEntry" | "Source" | "PlanSummary" | "CallHeader" | "Section"
-            | "DomainMap" => &["bytemuck::Pod", "bytemuck::Zeroable"],
-            "Operation" => &["bytemuck::CheckedBitPattern"],
+            | "DomainMap" | "ReplicaHeader" | "Share" => &["bytemuck::Pod", "bytemuck::Zeroable"],
+            "Operation" | "ReplicaCall" => &["bytemuck::CheckedBitPattern"],
             _ => &[],
         };
         derives.iter().map(|&derive| derive.into()).collect()

@@ -4,6 +4,7 @@
 #include <stdint.h>
 
 #include "proxy_args.h"
+#include "replica_args.h"
 
 namespace ferro_ep {
 
@@ -176,6 +177,7 @@ struct alignas(128) Control {
   uint32_t skipped;                        // the call moves nothing
   uint32_t generation;                     // changes when the ranks regroup
   uint32_t masked[MAX_RANKS];              // 1 for a rank that is neither sent to nor awaited
+  uint64_t replica_barriers;               // passed since the ranks last regrouped
 };
 
 // Sums over the buffer's life.
@@ -191,12 +193,20 @@ struct Directory {
   uint64_t regions[MAX_REGIONS][MAX_RANKS];
 };
 
+// The barriers of replicas/transfer.cu. They join only one domain, and so take no epoch. A rank is
+// at most one barrier ahead of another, so two sets of headers suffice.
+struct alignas(128) ReplicaSignals {
+  uint64_t arrived[MAX_RANKS];
+  ReplicaHeader headers[2][MAX_RANKS];
+};
+
 // The start of every window.
 struct WindowState {
   Signals signals;
   Control control;
   Directory directory;
   Counters counters;
+  ReplicaSignals replicas;
 };
 
 // Offsets of the parts of the first low-latency buffer. Its rows lie in the ring's memory.
@@ -238,14 +248,15 @@ struct InternodeLayout {
 
 // With what `Report::details` then holds.
 enum class Fault : uint32_t {
-  Timeout,      // a bit for each missing rank
-  Mismatch,     // the header field, the first rank's value, this rank's value, the first rank
-  Masked,       // nothing
-  BadExpert,    // the token, the slot, the id, the number of experts
-  Overflow,     // the rows needed, the capacity
-  Unrouted,     // nothing
-  NoForwarder,  // the first forwarder, and how many there are. All of the rank's are masked.
-  Malformed,    // nothing. The rank sent something that no correct rank sends.
+  Timeout,       // a bit for each missing rank
+  Mismatch,      // the header field, the first rank's value, this rank's value, the first rank
+  Masked,        // nothing
+  BadExpert,     // the token, the slot, the id, the number of experts
+  Overflow,      // the rows needed, the capacity
+  Unrouted,      // nothing
+  NoForwarder,   // the first forwarder, and how many there are. All of the rank's are masked.
+  Malformed,     // nothing. The rank sent something that no correct rank sends.
+  BadPlacement,  // the position, or -1 for an expert with no copy; the id; the number of experts
 };
 
 // How much a fault costs. Host memory holds the first uncollected report of each severity.
@@ -262,7 +273,8 @@ struct Report {
   uint64_t epoch;
   Fault fault;
   Operation operation;
-  uint32_t rank, padding;
+  uint32_t rank;
+  ReplicaCall replica_call;  // unless it is `None`, it stands in for `operation`
   int64_t details[4];
 };
 
@@ -339,6 +351,8 @@ struct Call {
   uint64_t interrupted;      // a u64 in host memory, which ends all waits once it is set
   uint64_t launch;           // counts this rank's launches; a graph's replays repeat it
   ByteRange nan_outputs[2];  // filled with NaN if the call fails
+
+  ReplicaArgs replicas;  // if it has a step, the call has no operation, plan or header
 };
 
 }  // namespace ferro_ep

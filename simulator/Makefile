@@ -13,7 +13,7 @@ KERNEL_FLAGS := -O1 -fno-strict-aliasing -ffp-contract=off \
 	$(if $(filter x86_64,$(shell uname -m)),-mfma -mf16c -mpopcnt)
 
 RUNTIME := $(patsubst %.cpp,$(OUT)/%.o,$(wildcard runtime/*.cpp))
-KERNELS := $(wildcard $(CSRC)/throughput/*.cu $(CSRC)/low_latency/*.cu $(CSRC)/internode/*.cu)
+KERNELS := $(wildcard $(patsubst %,$(CSRC)/%/*.cu,throughput low_latency internode replicas))
 MODULES := $(KERNELS:$(CSRC)/%.cu=$(OUT)/%.so) $(OUT)/litmus.so
 
 # The list of all that is to be loaded, the runtime first.

@@ -42,9 +42,12 @@ impl Call {
 impl Fault {
     pub(crate) fn severity(self) -> Severity {
         match self {
-            Self::Timeout | Self::Mismatch | Self::Masked | Self::NoForwarder | Self::Malformed => {
-                SEVERITY_FATAL
-            }
+            Self::Timeout
+            | Self::Mismatch
+            | Self::Masked
+            | Self::NoForwarder
+            | Self::Malformed
+            | Self::BadPlacement => SEVERITY_FATAL,
             Self::Overflow | Self::Unrouted => SEVERITY_CALL,
             Self::BadExpert => SEVERITY_SLOT,
         }
@@ -58,6 +61,20 @@ impl CallHeader {
 
     pub(crate) fn set_field(&mut self, field: HeaderField, value: u32) {
         self.fields[field as usize] = value;
+    }
+}
+
+impl ReplicaHeader {
+    pub(crate) fn field(&self, field: ReplicaField) -> u32 {
+        self.fields[field as usize]
+    }
+
+    pub(crate) fn set_field(&mut self, field: ReplicaField, value: u32) {
+        self.fields[field as usize] = value;
+    }
+
+    pub(crate) fn call(&self) -> ReplicaCall {
+        bytemuck::checked::try_cast(self.field(REPLICA_CALL)).unwrap_or(ReplicaCall::None)
     }
 }
 

@@ -52,6 +52,7 @@ mod sys;
 pub mod testing;
 
 pub use api::arguments::{Input, Output, Routing, ScaleFormat, Sum};
+pub use api::balancer::{Balance, Balancer};
 pub use api::config::{Backend, Config, ConfigBuilder, Mode};
 pub use api::counters::Counters;
 pub use api::on_failure::OnFailure;

@@ -11,6 +11,7 @@ FERRO_DEVICE Severity severity_of(Fault fault) {
     case Fault::Masked:
     case Fault::NoForwarder:
     case Fault::Malformed:
+    case Fault::BadPlacement:
       return SEVERITY_FATAL;
     case Fault::Overflow:
     case Fault::Unrouted:
@@ -46,6 +47,7 @@ static __device__ __noinline__ void report(const Call& call, uint64_t epoch, Fau
   entry.epoch = epoch;
   entry.fault = fault;
   entry.operation = call.operation;
+  entry.replica_call = ReplicaCall(call.replicas.header.fields[REPLICA_CALL]);
   entry.rank = rank;
   entry.details[0] = first;
   entry.details[1] = second;

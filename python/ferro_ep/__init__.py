@@ -3,6 +3,7 @@
 `Buffer` is the native interface. `ferro_ep.deep_ep` offers DeepEP's over the same engine.
 """
 
+from ferro_ep._balancer import Balancer
 from ferro_ep._buffer import Buffer, Counters
 from ferro_ep._engine import release_dropped
 from ferro_ep._pending import Pending
@@ -21,6 +22,7 @@ from ferro_ep.errors import (
 )
 
 __all__ = [
+    "Balancer",
     "Buffer",
     "Counters",
     "Error",

@@ -23,14 +23,19 @@ __all__ = [
     "combine",
     "combine_backward",
     "combine_weights",
+    "copy_weights",
     "dispatch",
     "dispatch_exact",
     "dispatch_planned",
     "on_side_stream",
+    "open_balancer",
+    "place",
+    "plan_replicas",
     "refuse",
     "release_dropped",
     "route",
     "scale_layout",
+    "sum_gradients",
 ]
 
 _Result = TypeVar("_Result")
@@ -93,6 +98,8 @@ class PlanLayout:
     @property
     def max_rows(self) -> int: ...
     @property
+    def experts(self) -> int: ...
+    @property
     def topk(self) -> int: ...
     @property
     def expert_major(self) -> bool: ...
@@ -149,6 +156,20 @@ class TableKernels:
 class Pending:
     def finish(self) -> None: ...
 
+def open_balancer(layout: PlanLayout, experts: int) -> None: ...
+def plan_replicas(
+    layout: PlanLayout,
+    topk_idx: Tensor,
+    experts: int,
+    mapping_shape: list[int],
+    exact: bool,
+    min_rows: int | None,
+) -> tuple[Tensor, Tensor]: ...
+def place(layout: PlanLayout, topk_idx: Tensor, experts: int, placement: Tensor) -> Tensor: ...
+def copy_weights(layout: PlanLayout, weights: Tensor, spares: Tensor, mapping: Tensor) -> None: ...
+def sum_gradients(
+    layout: PlanLayout, gradients: Tensor, spares: Tensor, mapping: Tensor
+) -> None: ...
 def refuse(group: Group, reason: str) -> None: ...
 def release_dropped() -> None: ...
 def on_side_stream(

@@ -35,6 +35,10 @@ struct Settings {
 pub(crate) struct Shape(usize, usize, bool, usize, Option<usize>);
 
 impl Shape {
+    pub(crate) fn experts(self) -> usize {
+        self.0
+    }
+
     pub(crate) fn topk(self) -> usize {
         self.1
     }

@@ -15,6 +15,7 @@ mod locked;
 mod operations;
 mod outputs;
 mod plan;
+mod replicas;
 mod side_stream;
 mod tensors;
 mod torch;
@@ -38,6 +39,8 @@ mod _native {
     use crate::outputs::scale_layout;
     #[pymodule_export]
     use crate::plan::{Plan, PlanLayout};
+    #[pymodule_export]
+    use crate::replicas::{copy_weights, open_balancer, place, plan_replicas, sum_gradients};
     #[pymodule_export]
     use crate::side_stream::on_side_stream;
 

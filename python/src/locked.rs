@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
-use ferro_ep::{Buffer, Error};
+use ferro_ep::{Balancer, Buffer, Error};
 use pyo3::intern;
 use pyo3::prelude::*;
 
@@ -20,6 +20,8 @@ pub(crate) struct Open {
     /// A bad expert id, which a call found but did not raise. Its call has completed, and a rank
     /// that lost the results to an exception could not make the calls that its peers expect next.
     pub(crate) bad_id: Option<Error>,
+    /// By their number of logical experts. They live as long as the buffer, since graphs use them.
+    pub(crate) balancers: HashMap<usize, Balancer>,
 }
 
 /// What `ferro_ep._torch_compat.describe_current_stream` returns.
@@ -33,7 +35,8 @@ struct KnownStream(
 
 impl Open {
     pub(crate) fn new(buffer: Buffer) -> Self {
-        Self { buffer, stream: None, known_streams: HashMap::new(), bad_id: None }
+        let (known_streams, balancers) = Default::default();
+        Self { buffer, stream: None, known_streams, bad_id: None, balancers }
     }
 
     /// `stream` is alive for as long as the buffer has it: see [`Locked::run`].

@@ -75,6 +75,11 @@ layout_methods! {
     }
 
     #[getter]
+    pub(crate) fn experts(&self) -> usize {
+        self.shape.experts()
+    }
+
+    #[getter]
     pub(crate) fn topk(&self) -> usize {
         self.shape.topk()
     }

@@ -57,7 +57,8 @@ impl Executor {
     /// | `host_counts` | one `HostCounts`, pinned | written | | | | |
     /// | `nan_outputs` | as given | | | written | written | written |
     ///
-    /// A symmetric offset in the header must name the same tensor as its address.
+    /// A symmetric offset in the header must name the same tensor as its address. A step of a call on
+    /// replicas has only `nan_outputs`, and the addresses that `csrc/replica_args.h` describes.
     pub(crate) unsafe fn run(
         &mut self,
         call: &kernel_args::Call,

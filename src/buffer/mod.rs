@@ -11,6 +11,7 @@ mod membership;
 mod operations;
 mod peers;
 mod profiler;
+mod replicas;
 mod setup;
 mod storage;
 mod submit;

@@ -26,12 +26,15 @@ pub(crate) struct Membership {
 impl Membership {
     pub(crate) fn new(generation: u32, ranks: usize, is_masked: impl Fn(usize) -> bool) -> Self {
         let (masked, active): (Vec<_>, _) = (0..ranks).partition(|&rank| is_masked(rank));
-        let digests = masked.iter().map(|&rank| {
-            let spread = (rank as u32 + 1).wrapping_mul(kernel_args::DIGEST_FACTOR);
-            (spread ^ spread >> 15).wrapping_mul(kernel_args::DIGEST_FACTOR)
-        });
+        let digests = masked.iter().map(|&rank| rank_digest(rank as u32));
         Self { generation, mask: digests.fold(0, u32::wrapping_add), active }
     }
+}
+
+/// As in `csrc/comm/window.cuh`.
+pub(crate) fn rank_digest(rank: u32) -> u32 {
+    let spread = rank.wrapping_add(1).wrapping_mul(kernel_args::DIGEST_FACTOR);
+    (spread ^ spread >> 15).wrapping_mul(kernel_args::DIGEST_FACTOR)
 }
 
 /// One call, and what the ranks have said about it. It follows none of the call's addresses.
@@ -120,6 +123,7 @@ impl<'a> HeaderCheck<'a> {
 
     pub(crate) fn report(&self, fault: Fault, rank: usize, details: [i64; 4]) {
         let (epoch, operation, rank) = (self.epoch, self.call.operation, rank as u32);
-        self.status.write(Report { epoch, fault, operation, rank, details, ..Report::default() });
+        let report = Report { epoch, fault, operation, rank, details, ..Report::default() };
+        self.status.write(Report { replica_call: self.call.replicas.header.call(), ..report });
     }
 }

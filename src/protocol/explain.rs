@@ -4,17 +4,26 @@ use std::time::Duration;
 
 use crate::api::view::DType;
 use crate::error::Error;
-use crate::kernel_args::{self, Fault, HeaderField, Operation, Report};
+use crate::kernel_args::{self, Fault, HeaderField, Operation, ReplicaCall, ReplicaField, Report};
 
 pub(crate) fn explain(report: &Report, timeout: Duration) -> Error {
     let [first, second, third, fourth] = report.details;
     let (sequence, rank) = (kernel_args::sequence(report.epoch), report.rank as usize);
     match report.fault {
         Fault::Timeout => Error::Timeout {
-            operation: operation_name(report.operation),
+            operation: replica_call_name(report.replica_call)
+                .unwrap_or(operation_name(report.operation)),
             sequence,
             missing: report.missing().collect(),
             timeout,
+        },
+        Fault::Mismatch if report.replica_call != ReplicaCall::None => Error::CallMismatch {
+            sequence,
+            field: REPLICA_FIELD_NAMES.get(first as usize).unwrap_or(&"a property"),
+            first_rank: fourth as usize,
+            rank,
+            expected: replica_field_value(first as ReplicaField, second as u32),
+            found: replica_field_value(first as ReplicaField, third as u32),
         },
         Fault::Mismatch => Error::CallMismatch {
             sequence,
@@ -45,6 +54,14 @@ pub(crate) fn explain(report: &Report, timeout: Duration) -> Error {
         Fault::Malformed => Error::invalid(
             format!("in call {sequence}, a damaged message arrived from rank {rank}"),
             "check the network and that all ranks run one version of FerroEP, and then regroup",
+        ),
+        Fault::BadPlacement if first < 0 => Error::invalid(
+            format!("the placement gives expert {second} no physical expert"),
+            format!("name each of the {third} experts in it at least once, and then regroup"),
+        ),
+        Fault::BadPlacement => Error::invalid(
+            format!("element {first} of the placement or mapping is {second}"),
+            format!("use -1 or an expert below {third}, and then regroup"),
         ),
         Fault::Unrouted => Error::invalid(
             format!(
@@ -101,5 +118,37 @@ fn operation_name(operation: Operation) -> &'static str {
         Operation::Combine => "combine",
         Operation::CombineBackward => "combine_backward",
         Operation::CombineWeights => "combine_weights",
+    }
+}
+
+/// In the order of [`ReplicaField`].
+const REPLICA_FIELD_NAMES: [&str; kernel_args::REPLICA_FIELDS as usize] = [
+    "operation",
+    "experts",
+    "physical experts",
+    "min_rows",
+    "dtype",
+    "the bytes of an expert",
+    "the digest of its placement",
+];
+
+fn replica_field_value(field: ReplicaField, value: u32) -> String {
+    let call = bytemuck::checked::try_cast(value).ok().and_then(replica_call_name);
+    match (field, call) {
+        (kernel_args::REPLICA_CALL, Some(name)) => name.into(),
+        (kernel_args::REPLICA_MIN_ROWS, _) if value == 0 => "the default".into(),
+        (kernel_args::REPLICA_DTYPE, _) => field_value(kernel_args::FIELD_DTYPE, value),
+        _ => value.to_string(),
+    }
+}
+
+fn replica_call_name(call: ReplicaCall) -> Option<&'static str> {
+    match call {
+        ReplicaCall::None => None,
+        ReplicaCall::Place => Some("place"),
+        ReplicaCall::PlanExact => Some("an exact plan of replicas"),
+        ReplicaCall::PlanNear => Some("a plan of replicas"),
+        ReplicaCall::CopyWeights => Some("copy_weights"),
+        ReplicaCall::SumGradients => Some("sum_gradients"),
     }
 }

@@ -46,7 +46,7 @@ pub(crate) struct Window {
     /// Tokens between two signals; a power of two.
     pub(crate) chunk_tokens: usize,
     pub(crate) mode: Mode,
-    ring_bytes: usize,
+    pub(crate) ring_bytes: usize,
     /// The bytes that a low-latency buffer has for each token.
     ll_cell_bytes: usize,
 }

@@ -124,6 +124,11 @@ impl Mailboxes {
         (self.layout.buffers * (self.layout.sections + self.layout.domains)) as usize
     }
 
+    /// The bytes at the window's `ring`.
+    pub(crate) fn all_rings_bytes(&self) -> usize {
+        self.layout.sections as usize * self.ring_bytes
+    }
+
     pub(crate) fn staging_bytes(&self) -> usize {
         self.window.bytes + self.region_bytes
     }

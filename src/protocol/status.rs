@@ -72,7 +72,7 @@ impl StatusBuffer {
         unsafe {
             ((*to).epoch, (*to).fault) = (report.epoch, report.fault);
             ((*to).operation, (*to).rank) = (report.operation, report.rank);
-            (*to).details = report.details;
+            ((*to).replica_call, (*to).details) = (report.replica_call, report.details);
         }
         self.is_written(severity).store(1, Release);
     }
@@ -88,6 +88,7 @@ impl StatusBuffer {
                 fault: (*from).fault,
                 operation: (*from).operation,
                 rank: (*from).rank,
+                replica_call: (*from).replica_call,
                 details: (*from).details,
                 ..Report::default()
             }

@@ -9,6 +9,7 @@
 pub mod fp8;
 pub mod noise;
 pub mod placement;
+pub mod replicas;
 pub mod sum;
 pub mod table;
 pub mod verify;

@@ -241,6 +241,17 @@ pub const SCENARIOS: &[(&str, Scenario, Columns)] = rows! {
     domains::ranks_finish_in_different_orders => HDL | DL | NET,
     domains::a_heap_without_room_for_mailboxes_takes_the_group => HD,
 
+    replicas::plans_level_each_domain => H | HL | HD | HG | T | LL | D | DL | G | NET,
+    replicas::a_placement_splits_each_expert_evenly => H | HD | HG | T | LL | D | G,
+    replicas::weights_and_gradients_in_any_memory => H | HD | HG | T | D | G,
+    replicas::transfers_share_the_ring_with_other_calls => H | HD | HG | T | LL | D | DL | G | NET,
+    replicas::bad_arguments_of_replicas => H | T,
+    replicas::ranks_that_disagree_on_replicas => H | HD | T | LL | D,
+    replicas::a_bad_placement_or_mapping => H | T,
+    replicas::a_rank_that_misses_a_transfer => H | HG | T | G,
+    replicas::a_masked_rank_gets_no_replica => H | HD | T | LL | D,
+    replicas::a_graph_follows_the_batch_and_the_placement => T | LL | D | UNSIMULATED,
+
     graphs::the_first_call_is_captured_and_the_routing_changes_between_replays => T | LL | D | DL | UNSIMULATED,
     graphs::graphs_and_eager_calls_share_a_buffer_in_any_order => T | LL | D | DL | UNSIMULATED,
     graphs::a_send_phase_waits_for_nobody_and_replays_in_a_graph_of_its_own => LL | DL | UNSIMULATED,

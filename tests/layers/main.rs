@@ -24,13 +24,13 @@ const SRC: Layers = &[
 ];
 
 const CSRC: Layers = &[
-    &["throughput", "low_latency", "internode", "compat"],
+    &["throughput", "low_latency", "internode", "replicas", "compat"],
     &["routing"],
     &["copy"],
     &["comm"],
     &["common"],
     &["kernel_args.h"],
-    &["proxy_args.h"],
+    &["proxy_args.h", "replica_args.h"],
 ];
 
 /// Which module or file uses which. Each is a path, such as `["comm", "signal.cuh"]`.

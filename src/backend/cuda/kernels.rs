@@ -2,6 +2,7 @@
 
 use std::ffi::CString;
 
+use super::replicas::ReplicaKernels;
 use crate::error::Result;
 use crate::kernel_args::{self, Call, Quantize, Scalar};
 use crate::memory::Device;
@@ -29,6 +30,7 @@ pub(super) struct Kernels {
     pub(super) collect_weights: Kernel,
     pub(super) internode: Kernel,
     pub(super) tell_masked: Kernel,
+    pub(super) replicas: ReplicaKernels,
 }
 
 /// The kernels that each protocol has.
@@ -85,6 +87,11 @@ impl Kernels {
             collect_weights: weights.kernel(c"ferro_ep_collect_weights", 0)?,
             internode: with_copy_method(&internode, "internode")?.overlapping()?,
             tell_masked: internode.kernel(c"ferro_ep_internode_tell_masked", 0)?,
+            replicas: ReplicaKernels::load(
+                &module(fatbin!("replicas_balance"))?,
+                &module(fatbin!("replicas_transfer"))?,
+                shared_bytes,
+            )?,
         })
     }
 }

@@ -3,6 +3,7 @@
 mod grid;
 mod kernels;
 mod queue;
+mod replicas;
 mod sm_budget;
 
 use self::grid::{Budget, Grid};
@@ -94,7 +95,9 @@ impl Cuda {
             _ => (&kernels.low_latency, Budget::low_latency),
         };
         let collect = (&kernels.collect_weights, budget.slots(&call));
+        let replica_step = kernels.replicas.for_step(&call, budget);
         let launches: &[(&Kernel, Grid)] = match call.operation {
+            _ if replica_step.is_some() => replica_step.as_slice(),
             _ if call.internode.domains > 1 => &[(&kernels.internode, budget.pipeline(&mut call))],
             Operation::Route => &[(&kernels.route, budget.routing(&call))],
             Operation::Dispatch => &[(protocol.dispatch(&call), grid(budget, &mut call))],

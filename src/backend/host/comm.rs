@@ -259,7 +259,7 @@ impl<'a> Comm<'a> {
     }
 
     /// Returns false at the deadline, or when the caller interrupts.
-    fn wait_for(&self, rank: usize, deadline: Instant, done: impl Fn() -> bool) -> bool {
+    pub(super) fn wait_for(&self, rank: usize, deadline: Instant, done: impl Fn() -> bool) -> bool {
         if done() {
             return true;
         }
@@ -270,7 +270,7 @@ impl<'a> Comm<'a> {
         ended && done()
     }
 
-    fn timed_out_rank(&self) -> Option<usize> {
+    pub(super) fn timed_out_rank(&self) -> Option<usize> {
         (self.word(self.me, TIMED_OUT_RANK, 0).load(Relaxed) as usize).checked_sub(1)
     }
 

@@ -9,6 +9,7 @@ mod comm;
 mod dispatch;
 mod internode;
 mod pool;
+mod replicas;
 mod route;
 mod tensors;
 mod weights;
@@ -24,7 +25,7 @@ pub(super) use self::internode::Link;
 use self::tensors::Tensors;
 use crate::api::tensor::{Storage, stored};
 use crate::error::{Error, Result};
-use crate::kernel_args::{self, Call, Operation};
+use crate::kernel_args::{self, Call, Operation, ReplicaStep};
 use crate::protocol::interrupt::Interrupt;
 use crate::protocol::layout::LINE;
 use crate::protocol::routing::Router;
@@ -65,12 +66,16 @@ impl Host {
         }
         // SAFETY: the caller vouches for every address that the table of `Executor::run` lists.
         let (tensors, router) = unsafe { (Tensors::new(call), Router::new(call)) };
+        let comm = || Comm::new(call, &tensors, status, &self.pool, self.interrupt.as_ref());
+        if call.replicas.step != ReplicaStep::None {
+            // SAFETY: passed on.
+            return unsafe { replicas::run(&comm()) };
+        }
         if let Some(link) = &self.link {
             // SAFETY: a call's region is that of the proxy, which the link keeps alive.
             let region = unsafe { Span::new(call.proxy.region, link.mailboxes.region_bytes) };
             return internode::run(self, link, region, &tensors, &router, status);
         }
-        let comm = || Comm::new(call, &tensors, status, &self.pool, self.interrupt.as_ref());
         if call.masks_missing != 0 && call.phases != 0 {
             comm().mask_missing_ranks();
         }

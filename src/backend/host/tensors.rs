@@ -84,14 +84,19 @@ impl<'a> Tensors<'a> {
         unsafe { Span::new(self.window.at(WINDOWS).get(rank), self.window.len()) }
     }
 
+    /// This process's address for a symmetric offset on `rank`, unless the memory is ordinary.
+    pub(super) fn resolve(&self, rank: usize, sym_offset: u64) -> Option<u64> {
+        let region = (sym_offset >> kernel_args::REGION_SHIFT).checked_sub(1)? as usize;
+        let base: u64 =
+            self.window.at(REGIONS).get(region * kernel_args::MAX_RANKS as usize + rank);
+        Some(base + sym_offset % (1 << kernel_args::REGION_SHIFT))
+    }
+
     /// # Safety
     /// `rank` must have sent `header` in this call, and agree with this rank on its fields.
     pub(super) unsafe fn of_peer(&self, rank: usize, header: &CallHeader) -> PeerTensors<'a> {
         let resolve = |sym_offset: u64, rows: u32, bytes: usize| {
-            let region = (sym_offset >> kernel_args::REGION_SHIFT).checked_sub(1)? as usize;
-            let index = region * kernel_args::MAX_RANKS as usize + rank;
-            let base: u64 = self.window.at(REGIONS).get(index);
-            let address = base + sym_offset % (1 << kernel_args::REGION_SHIFT);
+            let address = self.resolve(rank, sym_offset)?;
             // SAFETY: a rank sends a symmetric offset only for a tensor of this shape that lies
             // whole in that region, which stays mapped during the call.
             Some(unsafe { Matrix::dense(address, rows as usize, bytes) })

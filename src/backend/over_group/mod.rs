@@ -9,6 +9,7 @@ mod context;
 mod domains;
 mod memory;
 mod plans;
+mod replicas;
 mod route;
 mod rows;
 mod traffic;
@@ -121,13 +122,7 @@ impl OverGroup {
         call: &kernel_args::Call,
         status: &StatusBuffer,
     ) -> Result<()> {
-        if executor.is_capturing()? {
-            return Err(Error::invalid(
-                "the group carries this buffer's rows between NVLink domains, so the host drives each \
-                 call and no graph can capture it",
-                "make it outside the graph, or use the network libfabric or verbs",
-            ));
-        }
+        refuse_capture(executor)?;
         // A dispatch follows its route at once, even if that has failed.
         if status.is_poisoned() {
             return Ok(());
@@ -238,4 +233,15 @@ impl OverGroup {
             report.missing().filter_map(|member| members.get(member).copied()).collect(),
         ))
     }
+}
+
+fn refuse_capture(executor: &Executor) -> Result<()> {
+    if executor.is_capturing()? {
+        return Err(Error::invalid(
+            "the group carries this buffer's rows between NVLink domains, so the host drives each \
+                 call and no graph can capture it",
+            "make it outside the graph, or use the network libfabric or verbs",
+        ));
+    }
+    Ok(())
 }

@@ -50,7 +50,7 @@ pub fn capture(
     graph
 }
 
-fn replay(fixture: &mut RankFixture, graph: &CudaGraph) -> ferro_ep::Result<()> {
+pub fn replay(fixture: &mut RankFixture, graph: &CudaGraph) -> ferro_ep::Result<()> {
     fixture.run_collective(|_| {
         graph.launch().unwrap();
         Ok(())

@@ -29,7 +29,7 @@ pub const TESTS: &[Test] = rows! {
 };
 
 /// A stream on the fixture's GPU. Creating one may synchronise the context.
-fn new_stream(fixture: &RankFixture) -> Arc<CudaStream> {
+pub fn new_stream(fixture: &RankFixture) -> Arc<CudaStream> {
     let Location::Cuda(device) = fixture.buffer.location() else { panic!("not on a GPU") };
     CudaContext::new(device.ordinal()).unwrap().new_stream().unwrap()
 }

@@ -4,6 +4,7 @@ mod expected;
 mod fixture;
 mod guarded;
 mod prepared;
+pub mod replicas;
 pub mod simulator;
 mod step;
 mod test_config;

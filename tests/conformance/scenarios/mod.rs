@@ -12,4 +12,5 @@ pub mod order;
 pub mod payloads;
 pub mod plans;
 pub mod random;
+pub mod replicas;
 pub mod shapes;
