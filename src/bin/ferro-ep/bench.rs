@@ -48,6 +48,9 @@ pub fn run(team: &Team, job: &Job, repeats: Option<usize>) -> Result<()> {
         Column::Number("of_floor", 8, 2),
         Column::Number("remote_of_min", 13, 3),
     ];
+    if job.backend == Backend::Cuda && job.ops.contains(&Op::RoundTrip) {
+        columns.insert(1, Column::Number("device_us", 9, 1));
+    }
     if baseline_world.is_some() {
         columns.extend([Column::Number("alltoallv_us", 12, 1), Column::Number("speedup", 7, 2)]);
     }
@@ -60,7 +63,7 @@ pub fn run(team: &Team, job: &Job, repeats: Option<usize>) -> Result<()> {
         };
         let network = buffer.network().map(|info| info.network);
         let can_capture = network != Some(Network::Group);
-        let seconds = match buffer.location().clone() {
+        let (seconds, device) = match buffer.location().clone() {
             Location::Cuda(gpu) if trial.workload.case.op == Op::RoundTrip && can_capture => {
                 team.barrier()?;
                 let stream = match &mut graph_stream {
@@ -68,12 +71,16 @@ pub fn run(team: &Team, job: &Job, repeats: Option<usize>) -> Result<()> {
                     none => none.insert(graph::Stream::new(gpu)?),
                 };
                 // SAFETY: the sweep drops its buffers, which are all on this GPU, before it returns.
-                unsafe { stream.seconds_per_call(team, buffer, trial, repeats) }?
+                let times = unsafe { stream.time(team, buffer, trial, repeats) }?;
+                (times.wall, Some(times.device))
             }
-            _ => seconds_per_call(team, repeats, |calls| {
-                (0..calls).try_for_each(|_| trial.enqueue(buffer))?;
-                Ok(buffer.synchronize()?)
-            })?,
+            _ => {
+                let seconds = seconds_per_call(team, repeats, |calls| {
+                    (0..calls).try_for_each(|_| trial.enqueue(buffer))?;
+                    Ok(buffer.synchronize()?)
+                })?;
+                (seconds, None)
+            }
         };
         let on_gpu = job.backend == Backend::Cuda;
         let host = on_gpu.then(|| host_seconds(team, buffer, trial)).transpose()?;
@@ -83,6 +90,7 @@ pub fn run(team: &Team, job: &Job, repeats: Option<usize>) -> Result<()> {
         let floor = least_bytes as f64 / machine.copy_bandwidth;
         let mut record = vec![
             ("us", json!(rounded(seconds * 1e6))),
+            ("device_us", json!(device.map(|seconds| rounded(seconds * 1e6)))),
             ("host_us", json!(host.map(|seconds| rounded(seconds * 1e6)))),
             ("wire_us", json!(wire.map(|seconds| rounded(seconds * 1e6)))),
             ("floor_us", json!(rounded(floor * 1e6))),

@@ -46,7 +46,7 @@ pub struct Job {
     pub seed: Seed,
     token_counts: Vec<usize>,
     layouts: Vec<RowOrder>,
-    ops: Vec<Op>,
+    pub ops: Vec<Op>,
     payloads: Vec<Payload>,
     steps: Vec<(Op, Payload)>,
     file: Option<Recording>,

@@ -27,7 +27,12 @@ pub fn seconds_per_call(
     })
 }
 
-/// The same for calls that time themselves: `time` returns this rank's mean for a number of them.
+/// How many calls of this length a round has by default.
+pub fn calls_in_round(seconds: f64) -> usize {
+    ((ROUND_SECONDS / seconds) as usize).clamp(AUTOMATIC_REPEATS.0, AUTOMATIC_REPEATS.1)
+}
+
+/// [`seconds_per_call`] for calls that time themselves: `time` returns this rank's mean for a number of them.
 pub fn median_of_rounds(
     team: &Team,
     repeats: Option<usize>,
@@ -37,10 +42,9 @@ pub fn median_of_rounds(
         team.barrier()?;
         Ok(team.gather(time(calls)?)?.into_iter().fold(0.0, f64::max))
     };
-    let (least, most) = AUTOMATIC_REPEATS;
     let calls = match repeats {
         Some(calls) => calls,
-        None => ((ROUND_SECONDS / round(least)?) as usize).clamp(least, most),
+        None => calls_in_round(round(AUTOMATIC_REPEATS.0)?),
     };
     let mut rounds = (0..ROUNDS).map(|_| round(calls)).collect::<Result<Vec<_>>>()?;
     rounds.sort_by(f64::total_cmp);
