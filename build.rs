@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::{self, Command, Stdio};
 use std::{env, fs, thread};
 
-const MODULES: [&str; 10] = [
+const MODULES: [&str; 11] = [
     "throughput/route",
     "throughput/dispatch",
     "throughput/combine",
@@ -20,6 +20,7 @@ const MODULES: [&str; 10] = [
     "replicas/balance",
     "replicas/transfer",
     "compat/tables",
+    "probe/links",
 ];
 const ARCHITECTURES: &str = "80,90,100";
 const OLDEST_NVCC: (u32, u32) = (12, 8);
@@ -229,6 +230,7 @@ fn generate_bindings(out: &Path) -> Result<()> {
             "csrc/internode/internode_args.h",
             "csrc/compat/table_args.h",
             "csrc/replicas/balance_args.h",
+            "csrc/probe/probe_args.h",
         ])
         .clang_args(["-x", "c++", "-std=c++17", "-Icsrc"])
         .allowlist_file(".*csrc/.*_args.h")

@@ -61,6 +61,8 @@ pub use api::plan_layout::{PlanLayout, PlanTable};
 pub use api::tensor::{Memory, Tensor};
 pub use api::view::{DType, Element, View, ViewMut};
 #[doc(hidden)]
+pub use backend::cuda::PeerLink;
+#[doc(hidden)]
 pub use buffer::DeepEpTables;
 #[doc(hidden)]
 pub use buffer::WireMark;

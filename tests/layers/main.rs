@@ -24,7 +24,7 @@ const SRC: Layers = &[
 ];
 
 const CSRC: Layers = &[
-    &["throughput", "low_latency", "internode", "replicas", "compat"],
+    &["throughput", "low_latency", "internode", "replicas", "compat", "probe"],
     &["routing"],
     &["copy"],
     &["comm"],

@@ -113,6 +113,11 @@ impl TableKernels {
     }
 }
 
+/// The kernel of `csrc/probe/links.cu`, which belongs to no buffer.
+pub(super) fn load_probe(device: &Device) -> Result<Kernel> {
+    Module::load(device, fatbin!("probe_links"))?.kernel(c"ferro_ep_probe_link", 0)
+}
+
 fn by_float(load: impl Fn(&str) -> Result<Kernel>) -> Result<ByFloat> {
     Ok([load("bf16")?, load("f16")?, load("f32")?])
 }

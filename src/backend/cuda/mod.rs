@@ -2,6 +2,7 @@
 
 mod grid;
 mod kernels;
+mod probe;
 mod queue;
 mod replicas;
 mod sm_budget;
@@ -9,6 +10,7 @@ mod sm_budget;
 use self::grid::{Budget, Grid};
 use self::kernels::Kernels;
 pub(crate) use self::kernels::TableKernels;
+pub use self::probe::PeerLink;
 use self::queue::Queue;
 pub(crate) use self::sm_budget::SmRequest;
 use crate::api::config::Config;

@@ -43,7 +43,7 @@ pub enum Command {
         #[arg(long, value_name = "N", value_parser = from_one_to(1_000_000))]
         repeats: Option<usize>,
     },
-    /// Show what the ranks see, how they can share memory, and the network between them
+    /// Show what the ranks see, how they can share memory, and the speed of their links
     Doctor(GroupArgs),
 }
 

@@ -1,15 +1,17 @@
-//! `ferro-ep doctor`: what each rank sees, how the ranks can share memory, and the network.
+//! `ferro-ep doctor`: what each rank sees, how the ranks can share memory, and their links.
 
 use std::env;
+use std::time::Duration;
 
 use ferro_ep::memory::{
     Device, DeviceInfo, HeapOptions, Imex, Location, Reachability, SymmetricHeap,
 };
-use ferro_ep::{Backend, Buffer, Config, ConfigBuilder, Error, Network};
+use ferro_ep::{Backend, Buffer, Config, ConfigBuilder, Error, Network, PeerLink};
 
 use crate::args::GroupArgs;
 use crate::failure::Result;
 use crate::findings::{Carrier, Findings, Gpu, Link, Machine, Setup};
+use crate::links::Peer;
 use crate::report::{rounded, to_stdout};
 use crate::team::{Team, host_name};
 
@@ -37,7 +39,8 @@ pub fn run(team: &Team, args: &GroupArgs) -> Result<()> {
     let all_asked = !team.gather(asked.is_ok())?.contains(&false);
     let outcome = match all_asked {
         true => try_heap(team, args, &location, &mut setup)
-            .and_then(|()| try_buffers(team, args, backend, &mut setup)),
+            .and_then(|()| try_buffers(team, args, backend, &mut setup))
+            .and_then(|()| measure_peers(team, args, &location, &mut setup)),
         false => Ok(()),
     };
 
@@ -65,6 +68,13 @@ fn inspect_machine() -> Machine {
     }
 }
 
+fn heap_options(args: &GroupArgs) -> HeapOptions {
+    let mut options = HeapOptions::default();
+    (options.handle, options.topology) = (args.handle(), args.topology);
+    options.timeout = args.timeout();
+    options
+}
+
 /// Finds the handle kind and the domains, which are worth showing even if no buffer can be made.
 fn try_heap(
     team: &Team,
@@ -72,10 +82,7 @@ fn try_heap(
     location: &Location,
     setup: &mut Setup,
 ) -> ferro_ep::Result<()> {
-    let mut options = HeapOptions::default();
-    (options.handle, options.topology) = (args.handle(), args.topology);
-    options.timeout = args.timeout();
-    let heap = SymmetricHeap::new(team.group, location, &options)?;
+    let heap = SymmetricHeap::new(team.group, location, &heap_options(args))?;
     setup.handle = Some(heap.handle_kind().to_string());
     setup.domain = (0..heap.ranks()).filter(|&rank| heap.base(rank).is_some()).collect();
     setup.warnings = heap.warnings().to_vec();
@@ -111,6 +118,28 @@ fn try_buffers(
             Err(error) => error.to_string().lines().next().unwrap_or_default().into(),
         }
     });
+    Ok(())
+}
+
+fn measure_peers(
+    team: &Team,
+    args: &GroupArgs,
+    location: &Location,
+    setup: &mut Setup,
+) -> ferro_ep::Result<()> {
+    let Location::Cuda(device) = location else { return Ok(()) };
+    let micros = |time: Duration| rounded(time.as_secs_f64() * 1e6);
+    let peer = |link: PeerLink| Peer {
+        peer: link.peer,
+        same_gpu: link.same_gpu,
+        latency_us: micros(link.latency),
+        write_gbps: rounded(link.write_bytes_per_second / 1e9),
+        read_gbps: rounded(link.read_bytes_per_second / 1e9),
+        fence_us: micros(link.fence),
+        loaded_fence_us: micros(link.loaded_fence),
+    };
+    let links = PeerLink::measure_all(team.group, device, &heap_options(args))?;
+    setup.links = links.into_iter().map(peer).collect();
     Ok(())
 }
 

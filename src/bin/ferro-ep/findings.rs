@@ -5,6 +5,8 @@ use ferro_ep::{Backend, Error};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use crate::links::{self, Peer};
+
 /// What a process sees before it opens anything.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Machine {
@@ -36,6 +38,8 @@ pub struct Setup {
     pub kernels_loaded: Option<bool>,
     /// On a GPU, "works" or the reason why a buffer refuses it.
     pub mask_missing: Option<String>,
+    /// On a GPU, one for each other rank of its domain.
+    pub links: Vec<Peer>,
     /// Present if there are several NVLink domains.
     pub network: Option<Carrier>,
     pub warnings: Vec<String>,
@@ -117,6 +121,7 @@ impl Findings {
                 "built_with": machine.built_with,
                 "kernels_loaded": setup.kernels_loaded,
                 "mask_missing": setup.mask_missing,
+                "links": setup.links,
                 "network": setup.network,
                 "warnings": setup.warnings,
             });
@@ -155,6 +160,8 @@ impl Findings {
             lines.extend(self.describe_network());
             lines.extend(warnings.iter().map(|warning| row("warning", warning)));
         }
+        let by_rank: Vec<_> = self.setups.iter().map(|setup| &setup.links[..]).collect();
+        lines.extend(links::table(&by_rank));
         lines
     }
 

@@ -11,6 +11,7 @@ mod findings;
 mod graph;
 mod job;
 mod launch;
+mod links;
 mod npy;
 mod report;
 mod sweep;
