@@ -1,8 +1,11 @@
 """`import deep_ep` resolves to the drop-in only on request."""
 
+import importlib
 import os
+import site
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -39,6 +42,32 @@ def test_a_real_deep_ep_is_left_alone(tmp_path, capsys, file):
             main([action, "--target", str(tmp_path)])
         assert message in capsys.readouterr().err
     assert [path.read_text() for path in tmp_path.rglob("*.py")] == ["real = True"]
+
+
+def test_an_override_wins_until_it_is_uninstalled(tmp_path, capsys):
+    real = tmp_path / "deep_ep/__init__.py"
+    real.parent.mkdir()
+    real.write_text("real = True")
+
+    def assert_status(code, words):
+        with mock.patch.object(sys, "path", sys.path.copy()):
+            site.addsitedir(str(tmp_path))
+            importlib.invalidate_caches()
+            with pytest.raises(SystemExit) as exited:
+                main(["status"])
+        assert (exited.value.code, words in capsys.readouterr().out) == (code, True)
+
+    override = ["install", "--override", "--target", str(tmp_path)]
+    with pytest.raises(SystemExit):
+        main(override)
+    assert "reads no .pth file" in capsys.readouterr().err
+    assert_status(1, f"another package, at {real}")
+    with mock.patch.object(site, "getsitepackages", return_value=[str(tmp_path)]):
+        main(override)
+    assert_status(0, "FerroEP's drop-in")
+    main(["uninstall", "--target", str(tmp_path)])
+    assert_status(1, f"another package, at {real}")
+    assert set(tmp_path.rglob("*")) == {real.parent, real}
 
 
 def test_an_event_runs_its_hook_once_on_leaving():
