@@ -1,6 +1,6 @@
 //! The engine: a buffer with its heap, which any Python thread may call.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use ferro_ep::group::Bootstrap;
@@ -27,7 +27,9 @@ type Remains = (Option<Open>, Option<Arc<Pool>>);
 pub(crate) struct Engine {
     open: Lock<Option<Open>>,
     pub(crate) tensors: Tensors,
-    pub(crate) heap: Heap,
+    heap: Heap,
+    /// The engine whose heap holds this one's shared tensors, if it has none of its own.
+    lender: OnceLock<Py<Engine>>,
     /// Each way in which set-up fell back to a slower path.
     #[pyo3(get)]
     warnings: Vec<String>,
@@ -59,7 +61,17 @@ impl Engine {
         let network = buffer.network().map(|info| info.network.to_string());
         let is_latency_mode = buffer.mode() == Mode::Latency;
         let open = Lock::new(Some(Open::new(buffer)));
-        Ok(Self { open, tensors, heap, warnings, domains, network, heap_bytes, is_latency_mode })
+        Ok(Self {
+            open,
+            tensors,
+            heap,
+            lender: OnceLock::new(),
+            warnings,
+            domains,
+            network,
+            heap_bytes,
+            is_latency_mode,
+        })
     }
 
     #[getter]
@@ -82,6 +94,25 @@ impl Engine {
             DROPPED.lock().push((None, pool));
         }
         closed
+    }
+
+    /// Lets this engine's calls use the heap of `lender`, which must be closed later. Collective.
+    fn borrow_heap(&self, py: Python<'_>, group: Group, lender: Py<Engine>) -> PyResult<()> {
+        let (addresses, gpu) = (lender.get().heap.addresses(), lender.get().tensors.gpu);
+        let has_heap = !self.heap.addresses().is_empty() || self.lender.get().is_some();
+        if has_heap || addresses.is_empty() || gpu != self.tensors.gpu {
+            let message = "an engine without a heap can borrow one, on its own device; pass such";
+            return Err(invalid(py, message.into()));
+        }
+        let bytes = (addresses.end - addresses.start) as usize;
+        self.on_stream(py, |locked| {
+            // SAFETY: this engine holds the lender, which the package closes after it. The region
+            // stays registered until then.
+            locked
+                .run(|buffer| unsafe { buffer.register(&group, addresses.start, bytes) }.map(drop))
+        })?;
+        self.lender.get_or_init(|| lender);
+        Ok(())
     }
 
     fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
@@ -156,12 +187,12 @@ impl Engine {
         dtype: TensorType<'py>,
     ) -> PyResult<Tensor<'py>> {
         self.off_stream(dtype.py(), |locked| {
-            self.heap.matrix(&self.tensors, &mut locked.open.buffer, [rows, columns], &dtype)
+            self.shared_matrix(&mut locked.open.buffer, [rows, columns], &dtype)
         })
     }
 
     fn is_shared(&self, address: u64) -> bool {
-        self.heap.contains(address)
+        self.lender.get().map_or(self, Py::get).heap.contains(address)
     }
 
     /// Directs this thread's CUDA allocations to the heap, where that is possible.
@@ -171,6 +202,19 @@ impl Engine {
 }
 
 impl Engine {
+    /// A shared tensor if the heap can hold it, else an ordinary one. `buffer` is this engine's.
+    pub(crate) fn shared_matrix<'py>(
+        &self,
+        buffer: &mut Buffer,
+        shape: [usize; 2],
+        dtype: &TensorType<'py>,
+    ) -> PyResult<Tensor<'py>> {
+        match self.lender.get().map(Py::get) {
+            Some(lender) => lender.empty_shared(shape[0], shape[1], dtype.clone()),
+            None => self.heap.matrix(&self.tensors, buffer, shape, dtype),
+        }
+    }
+
     /// Runs `body` with the buffer to itself, on the calling thread's current stream.
     pub(crate) fn on_stream<'py, T>(
         &self,

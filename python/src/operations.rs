@@ -264,7 +264,7 @@ pub(crate) fn combine_backward(
     let mut grad_weights = slot_values(py, plan)?;
     engine.on_stream(py, |locked| {
         let (routed, shape, dtype) = (plan.open(locked)?, rows.view().shape(), type_of(py, &rows)?);
-        let grad_rows = engine.heap.matrix(tensors, &mut locked.open.buffer, shape, &dtype)?;
+        let grad_rows = engine.shared_matrix(&mut locked.open.buffer, shape, &dtype)?;
         let mut grad_rows = tensors.allocated(grad_rows)?;
         let outputs = (grad_rows.view_mut(), grad_weights.view_mut());
         locked.submit(|buffer| {

@@ -80,12 +80,10 @@ impl Payload {
             }
             (None, None) => (type_of(py, &self.x)?, None),
         };
-        let data = engine.heap.matrix(tensors, buffer, [rows, hidden], &dtype)?;
+        let data = engine.shared_matrix(buffer, [rows, hidden], &dtype)?;
         let scales = scales.map(|(dtype, columns)| {
             tensors.allocated(match order {
-                ScaleOrder::RowMajor => {
-                    engine.heap.matrix(tensors, buffer, [rows, columns], &dtype)
-                }
+                ScaleOrder::RowMajor => engine.shared_matrix(buffer, [rows, columns], &dtype),
                 ScaleOrder::ColumnMajor => column_major(engine, [rows, columns], &dtype),
                 ScaleOrder::ByExpert { capacity } => {
                     tensors.allocator.matrix(rows / capacity.max(1) * columns, capacity, &dtype)

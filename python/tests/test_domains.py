@@ -47,6 +47,7 @@ ANY_DEVICE = {
         )
         for cause in ("update", "dispatch")
     },
+    "V1 survivors": (test_low_latency.test_the_survivors_alone_clean_their_masks, "ended"),
     "V2 compact": (test_elastic.test_compact_dispatch, True),
     "V2 expanded": (test_elastic.test_expanded_dispatch_of_fp8, False),
 }

@@ -98,3 +98,11 @@ def test_an_unknown_setting_is_refused(rank):
         unknown = mock.patch.dict(os.environ, {name: "trap"})
         with unknown, pytest.raises(ferro_ep.InvalidArgumentError, match=name):
             deep_ep.Buffer(dist.group.WORLD)
+
+
+@collective
+def test_the_timeout_s_variable_applies_to_v2(rank):
+    if rank.index == 0:
+        short = mock.patch.dict(os.environ, FERRO_EP_TIMEOUT="0.2")
+        with short, pytest.raises(ferro_ep.RankTimeoutError, match=r"within 0\.2 s"):
+            deep_ep.ElasticBuffer(dist.group.WORLD, hidden=8)

@@ -1,12 +1,14 @@
 """The drop-in for DeepEP V1's low-latency mode."""
 
 import os
+import time
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
+import ferro_ep
 from ferro_ep import deep_ep
 from ranks import RANKS, collective, domains
 from reference import (
@@ -197,6 +199,43 @@ def test_ranks_carry_on_without_a_masked_one_and_take_it_back(rank, cause):
                 buffer.low_latency_update_mask_buffer(1, False)
         assert_round_trip(buffer, rank, masked=1)
     dist.barrier()
+    buffer.low_latency_clean_mask_buffer()
+    assert_round_trip(buffer, rank, masked=NOBODY)
+    buffer.destroy()
+
+
+@pytest.mark.parametrize("lost", ["ended", "busy"])
+@collective
+def test_the_survivors_alone_clean_their_masks(rank, lost):
+    with mock.patch.dict(os.environ, FERRO_EP_TIMEOUT="1" if lost == "busy" else "30"):
+        buffer = new_buffer(enable_shrink=True)
+    dist.barrier()
+    if (rank.index, lost) == (0, "ended"):
+        buffer._roll_call.close()
+    if rank.index != 0:
+        started = time.monotonic()
+        buffer.get_local_buffer_tensor(dtype=torch.int8, use_rdma_buffer=True).zero_()
+        buffer.low_latency_clean_mask_buffer()
+        assert time.monotonic() - started < 20
+        buffer.low_latency_update_mask_buffer(0, True)
+        assert_round_trip(buffer, rank, masked=0)
+    dist.barrier()
+    if (rank.index, lost) == (0, "busy"):
+        # It must not take the others for lost, and mask them.
+        with pytest.raises(ferro_ep.RankTimeoutError, match="rank 1, 2"):
+            buffer.low_latency_clean_mask_buffer()
+    dist.barrier()
+    buffer.destroy()
+
+
+@collective
+def test_the_first_dispatch_may_exceed_the_usual_limits_of_masks(rank):
+    buffer, (x, ids, weights) = new_buffer(enable_shrink=True), exact_inputs(Job((600, 1, 2)), rank)
+    rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, 600, EXPERTS, use_fp8=False)
+    found = buffer.low_latency_combine(rows, ids, weights, handle)[0]
+    assert_same(found, weighted_copies(x, ids, weights))
+    with pytest.raises(ValueError, match="first dispatch the largest"):
+        buffer.low_latency_dispatch(x, ids, 601, EXPERTS)
     buffer.low_latency_clean_mask_buffer()
     assert_round_trip(buffer, rank, masked=NOBODY)
     buffer.destroy()

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ferro_ep import _native
-from ferro_ep._engine import OnePerRank, Settings, as_seconds, as_size
-from ferro_ep._group import AnyGroup, Group
+from ferro_ep._engine import OnePerRank, Settings, as_seconds, as_size, release_dropped
+from ferro_ep._group import DEFAULT_TIMEOUT, AnyGroup, Group
 from ferro_ep._shared_memory import round_up
-from ferro_ep.deep_ep._endpoint import Endpoint
+from ferro_ep.deep_ep._endpoint import Endpoint, Limits
 from ferro_ep.deep_ep._schedule import AnyEvent, Schedule
 from ferro_ep.errors import InvalidArgumentError
 
@@ -24,31 +24,37 @@ _LEAST_TOPK = 8
 
 
 class Sizes(NamedTuple):
-    """What a constructor was given. The token limit is 0 if it got none."""
+    """What a constructor was given. A limit is 0 if it got none."""
 
     heap_bytes: int
     tokens: int = 0
+    hidden: int = 0
+    topk: int = 0
 
 
 class BaseBuffer(OnePerRank):
-    """DeepEP's constructors learn neither the device nor, at times, the shape.
+    """DeepEP's constructors do not always learn the shape, and calls may exceed it.
 
-    So an engine is set up by the first call that fits none of the earlier ones. All ranks must
-    choose the same engine, so the choice rests only on what they have in common: the shape of the
-    rows, and the largest of their constructors' sizes.
+    So an engine is also set up by any call that fits none of the earlier ones. Those stay, for
+    their handles and graphs, and all share the first one's heap. All ranks must choose the same
+    engine, so the choice rests only on what they have in common: the shape of the rows, and the
+    largest of their constructors' sizes.
     """
 
     def __init__(self, group: AnyGroup, sizes: Sizes, timeout: float) -> None:
         self._timeout, self._on_failure = as_seconds(timeout), _on_failure()
         self._group = Group(group).for_buffer(torch.device("cpu"), self._timeout)
         self._own_sizes = Sizes(
-            as_size("the buffer's size", sizes.heap_bytes), as_size("the token limit", sizes.tokens)
+            as_size("the buffer's size", sizes.heap_bytes),
+            as_size("the token limit", sizes.tokens),
+            as_size("hidden", sizes.hidden),
+            as_size("num_topk", sizes.topk),
         )
         self._largest_sizes: Sizes | None = None
         # The value says whether an engine serves the calls for decoding, or the others.
         self._endpoints: dict[Endpoint, bool] = {}
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
-        self._destroyed = False
+        self._destroyed, self._has_dispatched = False, False
 
     def poll(self) -> None:
         """Raises a failure that earlier calls or graph replays have met. Local, and never waits.
@@ -61,6 +67,7 @@ class BaseBuffer(OnePerRank):
     def destroy(self) -> None:
         """Waits for all ranks, then frees the memory."""
         self._destroyed = True
+        # The last comes first, since it may use the heap of an earlier one.
         while self._endpoints:
             self._endpoints.popitem()[0].close()
 
@@ -84,39 +91,65 @@ class BaseBuffer(OnePerRank):
         if self._largest_sizes is None:
             self._check_not_destroyed()
             group = self._group.for_buffer(device, self._timeout)
-            sizes = group.all_gather_json(self._own_sizes, "a new buffer's first dispatch")
+            sizes = group.all_gather_json(self._own_sizes, "the set-up of a new buffer")
             self._largest_sizes = Sizes(*map(max, zip(*sizes, strict=True)))
         return self._largest_sizes
 
     def _endpoint(self, x: Tensor, topk: int, tokens: int, decodes: bool) -> Endpoint:
-        # A plain byte may hold two FP4 channels, which come back to combine as two elements.
-        device, hidden = x.device, x.shape[1] * (2 if x.dtype == torch.uint8 else 1)
-        for endpoint, for_decoding in self._endpoints.items():
-            has = endpoint.settings
-            fits = hidden <= has.hidden and topk <= has.topk and tokens <= has.max_tokens
-            if fits and for_decoding == decodes and endpoint.device == device:
-                return endpoint
-        settings = Settings(
-            *(tokens, round_up(hidden, 8), max(topk, _LEAST_TOPK), "throughput"),
-            heap_bytes=self._common_sizes(device).heap_bytes,
-            timeout=self._timeout,
-            on_failure=self._on_failure,
-        )
-        if not decodes:
-            return self._set_up(device, settings, decodes)
-        low_latency = replace(settings, mode="latency", heap_bytes=0)
-        try:
-            _native.Config(low_latency, device).check_mode(self._group.size)
-        except InvalidArgumentError as refusal:
-            endpoint = self._set_up(device, settings, decodes)
-            message = f"these calls take the slower throughput protocol: {refusal}"
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
-            return endpoint
-        return self._set_up(device, low_latency, decodes)
+        if not self._has_dispatched:
+            # Frameworks replace a buffer that is too small, and drop it after making the next.
+            release_dropped()
+            self._has_dispatched = True
+        return self._endpoint_that_fits(x.device, Limits(tokens, channels(x), topk), decodes)
 
-    def _set_up(self, device: torch.device, settings: Settings, decodes: bool) -> Endpoint:
+    def _endpoint_that_fits(self, device: torch.device, limits: Limits, decodes: bool) -> Endpoint:
+        alike = [
+            it for it, kind in self._endpoints.items() if (kind, it.device) == (decodes, device)
+        ]
+        for endpoint in alike:
+            if endpoint.fits(limits):
+                return endpoint
+        if not decodes:
+            # Shapes that take turns then need no engine each.
+            limits = Limits(*map(max, zip(limits, *(it.limits for it in alike), strict=True)))
+            return self._set_up_with_heap(device, self._settings(limits, "throughput"), decodes)
+        if (refusal := self._refusal_of_latency_mode(device, limits)) is None:
+            return self._set_up(device, self._settings(limits, "latency"), decodes)
+        endpoint = self._set_up_with_heap(device, self._settings(limits, "throughput"), decodes)
+        message = f"these calls take the slower throughput protocol: {refusal}"
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+        return endpoint
+
+    def _settings(self, limits: Limits, mode: Literal["throughput", "latency"] | None) -> Settings:
+        """Those of an engine without a heap."""
+        sizes = limits.tokens, round_up(limits.hidden, 8), max(limits.topk, _LEAST_TOPK)
+        return Settings(*sizes, mode, 0, self._timeout, on_failure=self._on_failure)
+
+    def _refusal_of_latency_mode(self, device: torch.device, limits: Limits) -> str | None:
+        try:
+            _native.Config(self._settings(limits, "latency"), device).check_mode(self._group.size)
+        except InvalidArgumentError as refusal:
+            return str(refusal)
+        return None
+
+    def _set_up_with_heap(
+        self, device: torch.device, settings: Settings, decodes: bool
+    ) -> Endpoint:
+        owners = (it for it in self._endpoints if it.device == device and it.settings.heap_bytes)
+        if (owner := next(owners, None)) is not None:
+            return self._set_up(device, settings, decodes, owner)
+        heap_bytes = self._common_sizes(device).heap_bytes
+        return self._set_up(device, replace(settings, heap_bytes=heap_bytes), decodes)
+
+    def _set_up(
+        self,
+        device: torch.device,
+        settings: Settings,
+        decodes: bool,
+        lender: Endpoint | None = None,
+    ) -> Endpoint:
         self._check_not_destroyed()
-        endpoint = Endpoint(self._group, device, settings)
+        endpoint = Endpoint(self._group, device, settings, lender)
         self._endpoints[endpoint] = decodes
         return endpoint
 
@@ -131,6 +164,19 @@ class BaseBuffer(OnePerRank):
                 f"num_experts is {experts}; use a positive multiple of the {self._group.size} ranks"
             )
         return local
+
+
+def channels(x: Tensor) -> int:
+    """A plain byte may hold two FP4 channels, which come back to combine as two elements."""
+    return x.shape[1] * (2 if x.dtype == torch.uint8 else 1)
+
+
+def default_timeout() -> float:
+    text = os.environ.get("FERRO_EP_TIMEOUT", DEFAULT_TIMEOUT)
+    try:
+        return float(text)
+    except ValueError:
+        raise InvalidArgumentError(f"FERRO_EP_TIMEOUT is {text!r}; give it in seconds") from None
 
 
 def _on_failure() -> Literal["exit", "log"]:

@@ -11,7 +11,7 @@ from ferro_ep._engine import OnePerRank, Settings, Shape, open_engine
 from ferro_ep._group import Group
 from ferro_ep._shared_memory import round_up
 from ferro_ep._tensors import check_tensor
-from ferro_ep._torch_compat import current_raw_stream, is_capturing
+from ferro_ep._torch_compat import current_raw_stream, is_capturing, without_dispatch_modes
 from ferro_ep.deep_ep._tables import copy_tables, table_kernels
 from ferro_ep.errors import ExpertIdError, InvalidArgumentError
 
@@ -48,6 +48,14 @@ class Route:
             self.plan.memory.record_stream(self.endpoint.stream())
 
 
+class Limits(NamedTuple):
+    """The most that a call may have of each."""
+
+    tokens: int
+    hidden: int
+    topk: int
+
+
 class Sent(NamedTuple):
     x: Tensor
     scales: Tensor | None
@@ -67,13 +75,28 @@ class Received(NamedTuple):
 class Endpoint(OnePerRank):
     """An engine of a buffer, with the group and the settings that it was set up with."""
 
-    def __init__(self, group: Group, device: torch.device, settings: Settings) -> None:
+    def __init__(
+        self,
+        group: Group,
+        device: torch.device,
+        settings: Settings,
+        lender: "Endpoint | None" = None,
+    ) -> None:
+        """With a `lender`, it uses that one's heap, and must be closed first."""
         self.engine, self.group = open_engine(group, device, settings)
+        if lender is not None:
+            with without_dispatch_modes():
+                self.engine.borrow_heap(self.group, lender.engine)
         if device.type == "cuda":
             # Loading them later would wait for this rank's kernels, which may wait for a peer.
             table_kernels(device)
         self.settings, self.device, self.is_cuda = settings, device, device.type == "cuda"
+        self.limits = Limits(settings.max_tokens, settings.hidden, settings.topk)
         self._streams: dict[int, torch.cuda.Stream] = {}
+
+    def fits(self, wanted: Limits) -> bool:
+        tokens, hidden, topk = self.limits
+        return wanted.tokens <= tokens and wanted.hidden <= hidden and wanted.topk <= topk
 
     def close(self) -> None:
         self.engine.close(self.group)

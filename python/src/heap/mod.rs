@@ -46,6 +46,10 @@ impl Heap {
         })
     }
 
+    pub(crate) fn addresses(&self) -> Range<u64> {
+        self.addresses.clone()
+    }
+
     pub(crate) fn contains(&self, address: u64) -> bool {
         !self.is_closed.load(Ordering::Relaxed) && self.addresses.contains(&address)
     }

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from ferro_ep import _native
-from ferro_ep._engine import Shape, as_size
-from ferro_ep._group import AnyGroup, Group
+from ferro_ep._engine import Shape, as_size, resolve_device
+from ferro_ep._group import DEFAULT_TIMEOUT, AnyGroup, Group
 from ferro_ep._shared_memory import heap_size, round_up
 from ferro_ep._tensors import check_tensor, matrix_shape, required
 from ferro_ep.deep_ep._arguments import (
@@ -19,8 +19,8 @@ from ferro_ep.deep_ep._arguments import (
     unpack,
     unpack_bias,
 )
-from ferro_ep.deep_ep._base import MOST_TOKENS, BaseBuffer, Sizes
-from ferro_ep.deep_ep._endpoint import Endpoint, Route, Sent
+from ferro_ep.deep_ep._base import MOST_TOKENS, BaseBuffer, Sizes, channels, default_timeout
+from ferro_ep.deep_ep._endpoint import Endpoint, Limits, Route, Sent
 from ferro_ep.deep_ep._ep_handle import EPHandle, worst_rows
 from ferro_ep.deep_ep._schedule import AnyEvent
 from ferro_ep.deep_ep._tables import copy_tables
@@ -30,14 +30,19 @@ from ferro_ep.errors import InvalidArgumentError
 __all__ = ["EPHandle", "ElasticBuffer"]
 
 _DEFAULT_SMS = 16
+# A buffer of at most this limit decodes in an engine of its own. Servers give such a limit in every
+# call, whatever the batch.
+_MOST_DECODE_TOKENS = 1024
 
 
 class ElasticBuffer(BaseBuffer):
     """DeepEP's `ElasticBuffer`. Results are always deterministic.
 
+    Given `hidden`, the constructor is collective and takes all memory, on the current device.
     `num_bytes` is the size of the shared heap. If the ranks give different sizes or token limits,
     all take the largest. The options for RDMA change nothing: `FERRO_EP_NETWORK` chooses what
     carries rows between NVLink domains.
+    `FERRO_EP_TIMEOUT` replaces the default of `num_gpu_timeout_secs`.
     `FERRO_EP_ON_FAILURE=log` keeps a failure under graph replay from ending the process.
     """
 
@@ -63,7 +68,12 @@ class ElasticBuffer(BaseBuffer):
         refuse(num_cpu_bytes=num_cpu_bytes)
         if num_bytes is None:
             num_bytes = self.get_buffer_size_hint(group, num_max_tokens_per_rank, hidden, num_topk)
-        super().__init__(group, Sizes(num_bytes, num_max_tokens_per_rank), num_gpu_timeout_secs)
+        timeout = (
+            default_timeout() if num_gpu_timeout_secs == DEFAULT_TIMEOUT else num_gpu_timeout_secs
+        )
+        super().__init__(
+            group, Sizes(num_bytes, num_max_tokens_per_rank, hidden, num_topk), timeout
+        )
         self.group, self.rank_idx, self.num_ranks = group, self._group.rank, self._group.size
         self.num_bytes, self.num_max_tokens_per_rank = num_bytes, num_max_tokens_per_rank
         self.deterministic, self.explicitly_destroy = deterministic, explicitly_destroy
@@ -73,6 +83,16 @@ class ElasticBuffer(BaseBuffer):
         self.num_scaleout_ranks, self.num_scaleup_ranks = self.get_logical_domain_size()
         self.num_rdma_ranks, self.num_nvlink_ranks = self.get_physical_domain_size()
         self.scaleout_rank_idx, self.scaleup_rank_idx = 0, self.rank_idx
+        self._decode_limits: dict[Limits, int] = {}
+        if hidden:
+            self._take_memory(resolve_device(None))
+
+    def _take_memory(self, device: torch.device) -> None:
+        """Sets up the engines of all calls that keep to the constructor's limits."""
+        _, tokens, hidden, topk = self._common_sizes(device)
+        self._endpoint_that_fits(device, Limits(_usual_tokens(tokens), hidden, topk), decodes=False)
+        if tokens := self._decode_tokens(device, Limits(tokens, hidden, topk)):
+            self._endpoint_that_fits(device, Limits(tokens, hidden, topk), decodes=True)
 
     @staticmethod
     def get_buffer_size_hint(
@@ -173,7 +193,7 @@ class ElasticBuffer(BaseBuffer):
             if handle is None:
                 waits, sms = do_cpu_sync is None or do_cpu_sync, num_sms or _DEFAULT_SMS
                 rows = None if waits else worst_rows(shape, self.num_ranks, capacity)
-                endpoint = self._endpoint_for(data, shape, capacity, waits)
+                endpoint = self._endpoint_for(data, shape.topk, capacity, waits)
             else:
                 rows = handle.num_expanded_tokens if expand else handle.num_recv_tokens
                 endpoint, sms = handle._route.endpoint, num_sms or handle.num_sms
@@ -212,13 +232,23 @@ class ElasticBuffer(BaseBuffer):
             return self._common_sizes(device).tokens
         return as_size("num_max_tokens_per_rank", limit)
 
-    def _endpoint_for(self, x: Tensor, shape: Shape, capacity: int, waits: bool) -> Endpoint:
+    def _endpoint_for(self, x: Tensor, topk: int, capacity: int, waits: bool) -> Endpoint:
         """A call's limit may differ between ranks, so it counts only if it exceeds the buffer's."""
-        common = self._common_sizes(x.device).tokens
-        tokens = max(common, capacity, 1)
-        if shape.expert_major and not waits and common and tokens <= _native.AUTO_LATENCY_TOKENS:
-            return self._endpoint(x, shape.topk, _native.AUTO_LATENCY_TOKENS, decodes=True)
-        return self._endpoint(x, shape.topk, round_up(tokens, MOST_TOKENS), decodes=False)
+        limits = Limits(max(self._common_sizes(x.device).tokens, capacity), channels(x), topk)
+        if not waits and (tokens := self._decode_tokens(x.device, limits)):
+            return self._endpoint(x, topk, tokens, decodes=True)
+        return self._endpoint(x, topk, _usual_tokens(limits.tokens), decodes=False)
+
+    def _decode_tokens(self, device: torch.device, limits: Limits) -> int:
+        """The token limit of the engine that decodes within `limits`, or 0 for no such engine."""
+        if limits not in self._decode_limits:
+            tokens = max(limits.tokens, _native.AUTO_LATENCY_TOKENS)
+            is_small = self._common_sizes(device).tokens and tokens <= _MOST_DECODE_TOKENS
+            fits = is_small and not self._refusal_of_latency_mode(
+                device, limits._replace(tokens=tokens)
+            )
+            self._decode_limits[limits] = tokens if fits else 0
+        return self._decode_limits[limits]
 
     def combine(
         self,
@@ -249,6 +279,10 @@ class ElasticBuffer(BaseBuffer):
                 values = weights[:, None] if handle.do_expand else weights
                 weights = _native.combine_weights(route.plan, values)
             return out, weights, schedule.finish(out, weights)
+
+
+def _usual_tokens(limit: int) -> int:
+    return round_up(max(limit, 1), MOST_TOKENS)
 
 
 def _checked(handle: object) -> EPHandle:

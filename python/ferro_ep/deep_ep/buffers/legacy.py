@@ -1,15 +1,13 @@
 """DeepEP V1's normal mode, and its buffer."""
 
 import dataclasses
-import os
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ferro_ep import _native
-from ferro_ep._engine import Shape
-from ferro_ep._group import DEFAULT_TIMEOUT, AnyGroup, Communicator, Group
+from ferro_ep._engine import Shape, resolve_device
+from ferro_ep._group import AnyGroup, Communicator, Group
 from ferro_ep._shared_memory import heap_size, round_up
 from ferro_ep._tensors import check_tensor, matrix_shape, required
 from ferro_ep.deep_ep._arguments import (
@@ -22,7 +20,7 @@ from ferro_ep.deep_ep._arguments import (
     unpack_bias,
 )
 from ferro_ep.deep_ep._arrivals import Arrivals
-from ferro_ep.deep_ep._base import MOST_TOKENS
+from ferro_ep.deep_ep._base import MOST_TOKENS, default_timeout
 from ferro_ep.deep_ep._endpoint import Route, Sent
 from ferro_ep.deep_ep._schedule import AnyEvent
 from ferro_ep.deep_ep._tables import LayoutCheck, count_layout
@@ -97,7 +95,7 @@ class Buffer(LowLatencyBuffer):
         use_fabric: bool = False,
     ) -> None:
         self.group = comm if group is None else group
-        super().__init__(self.group, num_nvl_bytes, _timeout(), enable_shrink)
+        super().__init__(self.group, num_nvl_bytes, default_timeout(), enable_shrink)
         self.rank, self.group_size = self._group.rank, self._group.size
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode, self.explicitly_destroy = low_latency_mode, explicitly_destroy
@@ -123,8 +121,17 @@ class Buffer(LowLatencyBuffer):
 
     get_combine_config = get_dispatch_config
 
-    def get_local_buffer_tensor(self, *arguments: Any, **options: Any) -> Tensor:
-        raise UnsupportedError("the staging memory is private; to reset it, create a new buffer")
+    def get_local_buffer_tensor(
+        self,
+        dtype: torch.dtype,
+        size: torch.Size | None = None,
+        offset: int = 0,
+        use_rdma_buffer: bool = False,
+    ) -> Tensor:
+        """An empty tensor. Callers zero this to reset the staging memory, which never needs it."""
+        if size is not None or offset:
+            raise UnsupportedError("the staging memory is private; allocate a tensor of your own")
+        return torch.empty(0, dtype=dtype, device=resolve_device(None))
 
     def get_dispatch_layout(
         self,
@@ -261,11 +268,3 @@ def _ranks_as_experts(is_token_in_rank: Tensor) -> Tensor:
 
 def _route_of(handle: object) -> Route:
     return check_handle(handle, Handle, "dispatch")._route
-
-
-def _timeout() -> float:
-    text = os.environ.get("FERRO_EP_TIMEOUT", DEFAULT_TIMEOUT)
-    try:
-        return float(text)
-    except ValueError:
-        raise InvalidArgumentError(f"FERRO_EP_TIMEOUT is {text!r}; give it in seconds") from None

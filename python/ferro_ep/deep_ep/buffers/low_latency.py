@@ -1,14 +1,16 @@
 """DeepEP V1's low-latency mode."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from ferro_ep import _native
-from ferro_ep._engine import Settings, Shape, as_size, resolve_device
+from ferro_ep._engine import Shape, as_size, resolve_device
 from ferro_ep._group import AnyGroup
+from ferro_ep._roll_call import RollCall
 from ferro_ep._tensors import check_tensor, is_freed, matrix_shape, required
 from ferro_ep.deep_ep._arguments import (
     Payload,
@@ -18,16 +20,16 @@ from ferro_ep.deep_ep._arguments import (
     refuse,
 )
 from ferro_ep.deep_ep._arrivals import Arrivals
-from ferro_ep.deep_ep._base import BaseBuffer, Sizes
-from ferro_ep.deep_ep._endpoint import Endpoint, Route, Sent
+from ferro_ep.deep_ep._base import BaseBuffer, Sizes, channels
+from ferro_ep.deep_ep._endpoint import Endpoint, Limits, Route, Sent
 from ferro_ep.deep_ep.utils.event import EventOverlap
 from ferro_ep.errors import InvalidArgumentError, UnsupportedError
 
 Hook: TypeAlias = Callable[[], None] | None
 
 # With `enable_shrink`, a rank may be gone before the first call shows the shape. So the engine is
-# set up at once, for all that DeepEP allows: tokens, hidden and top-k.
-_SHRINK_LIMITS = (512, 8192, 12)
+# set up at once, for what DeepEP allows by default. A first call that needs more replaces it.
+_SHRINK_LIMITS = Limits(tokens=512, hidden=8192, topk=12)
 
 
 class LowLatencyHandle:
@@ -60,7 +62,16 @@ class LowLatencyBuffer(BaseBuffer):
         super().__init__(group, Sizes(heap_bytes), timeout)
         # By device and shape. None is given up for another, since a graph may write to it.
         self._combine_inputs: dict[tuple[torch.device, tuple[int, ...]], Tensor] = {}
-        self._shrinking = self._set_up_shrinking(resolve_device(None)) if shrinks else None
+        self._shrinking: Endpoint | None = None
+        if shrinks:
+            self._set_up_shrinking(resolve_device(None), _SHRINK_LIMITS)
+            self._roll_call = RollCall(self._group, self._timeout)
+
+    def destroy(self) -> None:
+        """Waits for all ranks, then frees the memory."""
+        if self._shrinking is not None:
+            self._roll_call.close()
+        super().destroy()
 
     @staticmethod
     def get_low_latency_rdma_size_hint(
@@ -110,9 +121,10 @@ class LowLatencyBuffer(BaseBuffer):
                 raise InvalidArgumentError(f"{tokens} tokens exceed the limit of {limit}; raise it")
             if stats is not None:
                 check_statistics(stats, x.device, local)
-            if self._shrinking is not None and self._shrinking.device != x.device:
-                self._shrinking = self._set_up_shrinking(x.device)
-            endpoint = self._shrinking or self._endpoint(x, topk, limit, decodes=True)
+            if self._shrinking is None:
+                endpoint = self._endpoint(x, topk, limit, decodes=True)
+            else:
+                endpoint = self._shrinking_for(x.device, Limits(limit, channels(x), topk))
 
             shape = Shape(num_experts, topk, True, 1, capacity)
             layout = _native.PlanLayout(endpoint.engine, shape, tokens, None)
@@ -220,25 +232,48 @@ class LowLatencyBuffer(BaseBuffer):
         endpoint.engine.copy_masks(mask_status[:, None])
 
     def low_latency_clean_mask_buffer(self) -> None:
-        """Takes every rank back, and ends all handles. Unlike DeepEP's, it is collective."""
-        self._masks().engine.regroup(self._group.for_regroup(self._group))
+        """Starts afresh with the ranks that call it, masked or not, and ends all handles.
+
+        Unlike DeepEP's, it waits for them, and the other ranks are masked afterwards.
+        """
+        engine = self._masks().engine
+        self._check_not_destroyed()
+        members, ended = self._roll_call.call()
+        for rank in ended:
+            engine.mask_dead(rank)
+        engine.regroup(members)
 
     def _masks(self) -> Endpoint:
         if self._shrinking is None:
             raise InvalidArgumentError("the buffer has no masks; create it with enable_shrink=True")
         return self._shrinking
 
-    def _set_up_shrinking(self, device: torch.device) -> Endpoint:
+    def _shrinking_for(self, device: torch.device, limits: Limits) -> Endpoint:
+        """All masks must be in one engine, which is replaced only before a graph can hold it."""
+        endpoint = self._masks()
+        if endpoint.device != device or not endpoint.fits(limits):
+            if endpoint.device == device and self._has_dispatched:
+                raise InvalidArgumentError(
+                    f"the call needs {limits}, but this buffer with enable_shrink has "
+                    f"{endpoint.limits}; give its first dispatch the largest, or make a new one"
+                )
+            is_usual = all(map(int.__le__, limits, _SHRINK_LIMITS))
+            self._set_up_shrinking(device, _SHRINK_LIMITS if is_usual else limits)
+            if not self._has_dispatched:
+                del self._endpoints[endpoint]
+                endpoint.close()
+        self._has_dispatched = True
+        return self._masks()
+
+    def _set_up_shrinking(self, device: torch.device, limits: Limits) -> None:
         # A caller that asks for masks recovers from failures, so none ends the process.
-        settings = Settings(
-            *_SHRINK_LIMITS,
-            "latency",
-            0,
-            self._timeout,
+        settings = replace(
+            self._settings(limits, "latency"),
             mask_missing=True,
             mask_with_any_handle=True,
+            on_failure="log",
         )
-        return self._set_up(device, settings, decodes=True)
+        self._shrinking = self._set_up(device, settings, decodes=True)
 
 
 def _hook(route: Route, pending: _native.Pending | None, stats: Tensor | None = None) -> Hook:
