@@ -51,6 +51,24 @@ fn bench_reports_times_floors_and_bytes() {
 }
 
 #[test]
+fn bench_sweeps_tunings_beside_the_defaults_and_names_the_fastest() {
+    let args = format!("bench --json {SMALL} --op dispatch --repeats 1 --chunk-tokens 4,8 --lag 1");
+    let ran = Ran::of(&mut program(&args));
+    let records = ran.records();
+    let chunks: Vec<_> = records.iter().map(|record| record["chunk_tokens"].as_u64()).collect();
+    assert_eq!(chunks, [None, Some(4), Some(8)]);
+    let best = records.iter().min_by(|a, b| number(a, "us").total_cmp(&number(b, "us"))).unwrap();
+    let flags =
+        best["chunk_tokens"].as_u64().map(|chunk| format!("--chunk-tokens {chunk} --lag 1"));
+    let line = format!(
+        "tokens): {}, {:.1} us",
+        flags.unwrap_or("the defaults".into()),
+        number(best, "us")
+    );
+    assert!(ran.stderr.contains(&line), "{line}: {ran:?}");
+}
+
+#[test]
 fn the_seed_decides_the_routing() {
     let rows = |seed| {
         let args = format!("check --json {SMALL} --ranks 8 --layout compact --seed {seed}");
@@ -79,6 +97,7 @@ fn wrong_usage_exits_with_2_and_names_the_limit() {
         ("check --layer 3", &["--routing"]),
         ("check --cuda-aware-mpi", &["mpirun"]),
         ("bench --sms 0", &["--sms"]),
+        ("bench --warps 8,17", &["warps is 17", "1 to 16"]),
         ("bench --repeats 0", &["--repeats"]),
         ("bench --timeout-ms 0", &["--timeout-ms"]),
     ] {

@@ -185,6 +185,18 @@ pub struct JobArgs {
     #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = from_one_to(1024))]
     pub sms: Vec<usize>,
 
+    /// Warps of each SM in the throughput protocol [default: the library's choice]
+    #[arg(long, value_name = "N,..", value_delimiter = ',')]
+    pub warps: Vec<usize>,
+
+    /// Tokens between two signals in the throughput protocol [default: the library's choice]
+    #[arg(long, value_name = "N,..", value_delimiter = ',')]
+    pub chunk_tokens: Vec<usize>,
+
+    /// Chunks by which its consumers trail its producers [default: the library's choice]
+    #[arg(long, value_name = "N,..", value_delimiter = ',')]
+    pub lag: Vec<usize>,
+
     /// The protocol; auto goes by the largest token count
     #[arg(long, value_enum, default_value_t = ModeChoice::Auto)]
     pub mode: ModeChoice,

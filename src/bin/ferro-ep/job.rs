@@ -11,6 +11,7 @@ use crate::args::{
 };
 use crate::failure::{Failure, Result};
 use crate::npy::{LAYER_HINT, Recording};
+use crate::tuning::Tuning;
 use ferro_ep::reference::noise::Seed;
 use ferro_ep::reference::placement::{Layout, Placement};
 
@@ -37,7 +38,7 @@ pub struct Case {
     pub placement: Arc<Placement>,
 }
 
-/// Everything that `check` or `bench` runs: each case, in each memory, at each SM budget.
+/// Everything that `check` or `bench` runs: each case, in each memory, at each SM budget and tuning.
 pub struct Job {
     pub ranks: usize,
     pub hidden: usize,
@@ -56,6 +57,7 @@ pub struct Job {
     pub memories: Vec<RowMemory>,
     /// `None` leaves the budget to the library.
     pub budgets: Vec<Option<usize>>,
+    pub tunings: Vec<Tuning>,
     pub config: ConfigBuilder,
     pub backend: Backend,
     pub timeout: Duration,
@@ -96,7 +98,10 @@ impl Job {
         let most_tokens = token_counts.iter().copied().max().unwrap_or(0);
         let config = Config::builder(most_tokens, args.hidden, topk).plain_loads(args.plain_loads);
         let config = args.group.configure(config.mode(args.mode), backend);
-        config.clone().build().map_err(Failure::usage)?;
+        let tunings = Tuning::all(args);
+        for tuning in &tunings {
+            tuning.apply(config.clone()).build().map_err(Failure::usage)?;
+        }
         if ranks * most_tokens * topk > MAX_SLOTS {
             return Err(Failure::usage(format_args!(
                 "{ranks} ranks of {most_tokens} tokens are more than the oracle can hold; \
@@ -132,6 +137,7 @@ impl Job {
             sample: OnceLock::new(),
             memories: or_default(&args.memory, defaults.memories),
             budgets: or_default(&budgets, &[None]),
+            tunings,
             config,
             backend,
             timeout: args.group.timeout(),
@@ -141,7 +147,7 @@ impl Job {
     }
 
     /// What decides the sequence of collective calls, by the flag that sets it.
-    pub fn common_fields(&self) -> [(&'static str, String); 6] {
+    pub fn common_fields(&self) -> [(&'static str, String); 7] {
         fn list(values: impl IntoIterator<Item = impl ValueEnum>) -> String {
             values.into_iter().map(spelling).collect::<Vec<_>>().join(",")
         }
@@ -153,6 +159,7 @@ impl Job {
             ("--memory", list(self.memories.clone())),
             ("--tokens", tokens.join(",")),
             ("the length of --sms", self.budgets.len().to_string()),
+            ("the count of tunings", self.tunings.len().to_string()),
         ]
     }
 

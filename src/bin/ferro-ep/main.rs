@@ -19,6 +19,7 @@ mod task;
 mod team;
 mod timing;
 mod trial;
+mod tuning;
 mod workload;
 
 use std::process::ExitCode;

@@ -115,6 +115,17 @@ impl Report {
         if self.json { Ok(()) } else { self.print(format_args!("\n{summary}")) }
     }
 
+    /// A last line. Beside JSON it is a note, so that each line of stdout stays a record.
+    pub fn conclude(&self, line: &str) -> Result<()> {
+        if !self.json {
+            return self.print(line);
+        }
+        if self.prints {
+            self.progress.suspend(|| to_stderr(format_args!("note: {line}")));
+        }
+        Ok(())
+    }
+
     pub fn warn(&self, warning: &str) {
         if self.prints {
             self.progress.suspend(|| to_stderr(format_args!("warning: {warning}")));

@@ -12,6 +12,7 @@ use crate::job::{Case, Job};
 use crate::report::{Column, Record, Report};
 use crate::team::Team;
 use crate::trial::{Moved, Trial};
+use crate::tuning::{self, Tuning};
 use crate::workload::Workload;
 
 /// More than the heap adds in all when it rounds up the sizes of a configuration's tensors.
@@ -39,10 +40,15 @@ pub fn run(
     let heap_bytes = team.gather(own_heap)?.into_iter().max().unwrap_or(0);
     capacity.check(&workloads)?;
 
-    let configurations = job.budgets.len() * workloads.len() * job.memories.len();
+    let passes: Vec<_> =
+        job.budgets.iter().flat_map(|&sms| job.tunings.iter().map(move |&it| (sms, it))).collect();
+    let is_tuned = job.tunings != [Tuning::default()];
+    let columns = &[if is_tuned { &tuning::COLUMNS[..] } else { &[] }, columns].concat();
+    let mut times = tuning::Times::default();
+    let configurations = passes.len() * workloads.len() * job.memories.len();
     let mut report = Report::new(team, job.json, columns, configurations);
-    for (pass, &sms) in job.budgets.iter().enumerate() {
-        let config = job.config.clone().sms(sms).heap_bytes(heap_bytes).build()?;
+    for (pass, &(sms, tuning)) in passes.iter().enumerate() {
+        let config = tuning.apply(job.config.clone()).sms(sms).heap_bytes(heap_bytes).build()?;
         team.barrier()?;
         let mut buffer = Buffer::new(team.group, &config)?;
         // Every failure ends the command, which prints it once for all ranks.
@@ -54,7 +60,8 @@ pub fn run(
         }
         for workload in &mut workloads {
             for (visit, &memory) in job.memories.iter().enumerate() {
-                let label = label(&workload.case, memory, buffer.sms());
+                let case = label(&workload.case, memory, buffer.sms());
+                let label = if is_tuned { format!("{case} with {tuning}") } else { case.clone() };
                 report.working_on(&label);
                 if (pass, visit) == (0, 0) {
                     workload.store_expected()?;
@@ -63,11 +70,14 @@ pub fn run(
                     let mut trial = Trial::new(&mut buffer, workload, memory.into())?;
                     let moved = trial.check(team, &mut buffer)?;
                     let mut record = describe(job, &buffer, workload, memory, moved);
+                    record.extend(tuning.fields());
                     record.extend(measure(&mut buffer, &mut trial, &report)?);
                     Ok(record)
                 };
                 let outcome = run().map_err(|failure: Failure| failure.during(label));
-                report.add(&outcome.inspect_err(|failure| team.note_missing(failure))?)?;
+                let record = outcome.inspect_err(|failure| team.note_missing(failure))?;
+                times.add(sms, tuning, case, &record);
+                report.add(&record)?;
             }
         }
         team.barrier()?;
@@ -76,7 +86,8 @@ pub fn run(
     report.end(&match configurations {
         1 => "Every row matches the oracle.".to_owned(),
         _ => format!("Every row of all {configurations} configurations matches the oracle."),
-    })
+    })?;
+    times.best().iter().try_for_each(|line| report.conclude(line))
 }
 
 fn domain_count(buffer: &Buffer) -> usize {
