@@ -45,7 +45,7 @@ class _Board(socketserver.ThreadingTCPServer):
         super().__init__((interface, 0), _Request)
         self.secret, self.patience = secret, patience
         self.notices: dict[bytes, bytes] = {}
-        self.changed = threading.Condition()
+        self.changed, self.is_stopped = threading.Condition(), False
         threading.Thread(target=self._serve, name="ferro_ep roll call", daemon=True).start()
 
     def post(self, name: bytes, value: bytes) -> None:
@@ -65,6 +65,9 @@ class _Board(socketserver.ThreadingTCPServer):
         with self.socket, contextlib.suppress(OSError):
             while True:
                 self.process_request(*self.get_request())
+        with self.changed:
+            self.is_stopped = True
+            self.changed.notify_all()
 
 
 class _Request(socketserver.StreamRequestHandler):
@@ -79,7 +82,9 @@ class _Request(socketserver.StreamRequestHandler):
                 return
             self.wfile.write(_GREETING)
             with board.changed:
-                board.changed.wait_for(lambda: name in board.notices, board.patience)
+                board.changed.wait_for(
+                    lambda: name in board.notices or board.is_stopped, board.patience
+                )
                 value = board.notices.get(name)
             if value is not None:
                 self.wfile.write(value + _END)

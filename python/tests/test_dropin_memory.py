@@ -31,6 +31,16 @@ def test_larger_shapes_share_the_first_heap(rank):
     buffer.destroy()
 
 
+@collective
+def test_v1_reads_its_shape_from_the_size_hint(rank):
+    size = deep_ep.Buffer.get_low_latency_rdma_size_hint(MAX_TOKENS, HIDDEN, RANKS, EXPERTS)
+    for other_size in (1 << 30, size + 128):
+        assert not deep_ep.Buffer(dist.group.WORLD, 0, other_size, low_latency_mode=True)._endpoints
+    buffer = deep_ep.Buffer(dist.group.WORLD, 0, size, low_latency_mode=True)
+    assert [endpoint.limits for endpoint in buffer._endpoints] == [(MAX_TOKENS, HIDDEN, 12)]
+    buffer.destroy()
+
+
 @pytest.mark.parametrize("limit", [MAX_TOKENS, 1024, 2048])
 @collective
 def test_v2_sets_nothing_up_after_its_constructor(rank, limit):

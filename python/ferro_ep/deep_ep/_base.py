@@ -20,7 +20,7 @@ from ferro_ep.errors import InvalidArgumentError
 # for this many tokens, which costs 16 bytes a slot.
 MOST_TOKENS = 1 << 17
 # Engines have capacity for this top-k at least, so that few calls need another engine.
-_LEAST_TOPK = 8
+LEAST_TOPK = 8
 
 
 class Sizes(NamedTuple):
@@ -107,7 +107,7 @@ class BaseBuffer(OnePerRank):
             it for it, kind in self._endpoints.items() if (kind, it.device) == (decodes, device)
         ]
         for endpoint in alike:
-            if endpoint.fits(limits):
+            if endpoint.limits.cover(limits):
                 return endpoint
         if not decodes:
             # Shapes that take turns then need no engine each.
@@ -122,7 +122,7 @@ class BaseBuffer(OnePerRank):
 
     def _settings(self, limits: Limits, mode: Literal["throughput", "latency"] | None) -> Settings:
         """Those of an engine without a heap."""
-        sizes = limits.tokens, round_up(limits.hidden, 8), max(limits.topk, _LEAST_TOPK)
+        sizes = limits.tokens, round_up(limits.hidden, 8), max(limits.topk, LEAST_TOPK)
         return Settings(*sizes, mode, 0, self._timeout, on_failure=self._on_failure)
 
     def _refusal_of_latency_mode(self, device: torch.device, limits: Limits) -> str | None:

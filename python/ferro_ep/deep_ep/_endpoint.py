@@ -55,6 +55,9 @@ class Limits(NamedTuple):
     hidden: int
     topk: int
 
+    def cover(self, call: "Limits") -> bool:
+        return call.tokens <= self.tokens and call.hidden <= self.hidden and call.topk <= self.topk
+
 
 class Sent(NamedTuple):
     x: Tensor
@@ -93,10 +96,6 @@ class Endpoint(OnePerRank):
         self.settings, self.device, self.is_cuda = settings, device, device.type == "cuda"
         self.limits = Limits(settings.max_tokens, settings.hidden, settings.topk)
         self._streams: dict[int, torch.cuda.Stream] = {}
-
-    def fits(self, wanted: Limits) -> bool:
-        tokens, hidden, topk = self.limits
-        return wanted.tokens <= tokens and wanted.hidden <= hidden and wanted.topk <= topk
 
     def close(self) -> None:
         self.engine.close(self.group)

@@ -72,7 +72,9 @@ class Handle:
 class Buffer(LowLatencyBuffer):
     """DeepEP's `Buffer`.
 
-    `num_nvl_bytes` is the size of the shared heap. The options for RDMA and fabric change nothing:
+    `num_nvl_bytes` is the size of the shared heap. In `low_latency_mode`, a `num_rdma_bytes` from
+    the size hint makes the constructor collective, and it takes that mode's memory at once.
+    The other options for RDMA and fabric change nothing:
     `FERRO_EP_NETWORK` chooses what carries rows between NVLink domains.
     `FERRO_EP_TIMEOUT` sets the deadline of every wait, in seconds; the default is 100.
     `FERRO_EP_ON_FAILURE=log` keeps a failure under graph replay from ending the process.
@@ -95,7 +97,8 @@ class Buffer(LowLatencyBuffer):
         use_fabric: bool = False,
     ) -> None:
         self.group = comm if group is None else group
-        super().__init__(self.group, num_nvl_bytes, default_timeout(), enable_shrink)
+        size_hint = num_rdma_bytes if low_latency_mode else 0
+        super().__init__(self.group, num_nvl_bytes, default_timeout(), enable_shrink, size_hint)
         self.rank, self.group_size = self._group.rank, self._group.size
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode, self.explicitly_destroy = low_latency_mode, explicitly_destroy

@@ -20,7 +20,7 @@ from ferro_ep.deep_ep._arguments import (
     refuse,
 )
 from ferro_ep.deep_ep._arrivals import Arrivals
-from ferro_ep.deep_ep._base import BaseBuffer, Sizes, channels
+from ferro_ep.deep_ep._base import LEAST_TOPK, BaseBuffer, Sizes, channels
 from ferro_ep.deep_ep._endpoint import Endpoint, Limits, Route, Sent
 from ferro_ep.deep_ep.utils.event import EventOverlap
 from ferro_ep.errors import InvalidArgumentError, UnsupportedError
@@ -28,8 +28,15 @@ from ferro_ep.errors import InvalidArgumentError, UnsupportedError
 Hook: TypeAlias = Callable[[], None] | None
 
 # With `enable_shrink`, a rank may be gone before the first call shows the shape. So the engine is
-# set up at once, for what DeepEP allows by default. A first call that needs more replaces it.
+# set up at once, for what DeepEP allows by default. A hint or a first call can ask for more.
 _SHRINK_LIMITS = Limits(tokens=512, hidden=8192, topk=12)
+
+
+class _SizeHint(int):
+    """A size that remembers its shape, which DeepEP's constructor has no other way to learn."""
+
+    tokens: int
+    hidden: int
 
 
 class LowLatencyHandle:
@@ -58,14 +65,19 @@ class LowLatencyHandle:
 class LowLatencyBuffer(BaseBuffer):
     """The low-latency calls of `Buffer`."""
 
-    def __init__(self, group: AnyGroup, heap_bytes: int, timeout: float, shrinks: bool) -> None:
+    def __init__(
+        self, group: AnyGroup, heap_bytes: int, timeout: float, shrinks: bool, size_hint: int
+    ) -> None:
         super().__init__(group, Sizes(heap_bytes), timeout)
         # By device and shape. None is given up for another, since a graph may write to it.
         self._combine_inputs: dict[tuple[torch.device, tuple[int, ...]], Tensor] = {}
         self._shrinking: Endpoint | None = None
+        hinted = self._hinted_limits(size_hint)
         if shrinks:
-            self._set_up_shrinking(resolve_device(None), _SHRINK_LIMITS)
+            self._set_up_shrinking(resolve_device(None), hinted or _SHRINK_LIMITS)
             self._roll_call = RollCall(self._group, self._timeout)
+        elif hinted is not None:
+            self._endpoint_that_fits(resolve_device(None), hinted, decodes=True)
 
     def destroy(self) -> None:
         """Waits for all ranks, then frees the memory."""
@@ -77,8 +89,19 @@ class LowLatencyBuffer(BaseBuffer):
     def get_low_latency_rdma_size_hint(
         num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
     ) -> int:
-        """About what top-8 takes. The first dispatch sizes the staging, whatever was given."""
-        return 4 * num_max_dispatch_tokens_per_rank * 8 * hidden * 2
+        """About what top-8 takes. A constructor that is given it reads the shape from it."""
+        size = _SizeHint(4 * num_max_dispatch_tokens_per_rank * 8 * hidden * 2)
+        size.tokens, size.hidden = num_max_dispatch_tokens_per_rank, hidden
+        return size
+
+    def _hinted_limits(self, size: int) -> Limits | None:
+        """The limits of a size from that hint, with as large a top-k as latency mode takes."""
+        if not isinstance(size, _SizeHint):
+            return None
+        topks = range(_SHRINK_LIMITS.topk, LEAST_TOPK - 1, -1)
+        choices = (Limits(size.tokens, size.hidden, topk) for topk in topks)
+        device = resolve_device(None)
+        return next((it for it in choices if not self._refusal_of_latency_mode(device, it)), None)
 
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
@@ -251,14 +274,13 @@ class LowLatencyBuffer(BaseBuffer):
     def _shrinking_for(self, device: torch.device, limits: Limits) -> Endpoint:
         """All masks must be in one engine, which is replaced only before a graph can hold it."""
         endpoint = self._masks()
-        if endpoint.device != device or not endpoint.fits(limits):
+        if endpoint.device != device or not endpoint.limits.cover(limits):
             if endpoint.device == device and self._has_dispatched:
                 raise InvalidArgumentError(
                     f"the call needs {limits}, but this buffer with enable_shrink has "
                     f"{endpoint.limits}; give its first dispatch the largest, or make a new one"
                 )
-            is_usual = all(map(int.__le__, limits, _SHRINK_LIMITS))
-            self._set_up_shrinking(device, _SHRINK_LIMITS if is_usual else limits)
+            self._set_up_shrinking(device, limits)
             if not self._has_dispatched:
                 del self._endpoints[endpoint]
                 endpoint.close()
@@ -268,7 +290,7 @@ class LowLatencyBuffer(BaseBuffer):
     def _set_up_shrinking(self, device: torch.device, limits: Limits) -> None:
         # A caller that asks for masks recovers from failures, so none ends the process.
         settings = replace(
-            self._settings(limits, "latency"),
+            self._settings(_SHRINK_LIMITS if _SHRINK_LIMITS.cover(limits) else limits, "latency"),
             mask_missing=True,
             mask_with_any_handle=True,
             on_failure="log",
