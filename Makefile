@@ -29,7 +29,7 @@ runner = --config 'target."cfg(all())".runner = "$(1)"'
 
 .PHONY: build run wheel bench setup debug extension gpu-suite python-suite
 .PHONY: test test-simulator sweep-simulator test-rust test-unit test-hosts test-mpich test-python
-.PHONY: test-rdma test-libfabric-2 test-in-real-time can-make-hosts
+.PHONY: test-rdma test-libfabric-2 test-frameworks test-in-real-time can-make-hosts
 .PHONY: lint lint-rust lint-python lint-cuda
 .PHONY: ci check-api check-docs check-kernels check-no-mpi check-scripts check-packages
 
@@ -133,6 +133,12 @@ test-mpich: debug
 test-python: extension
 	scripts/setup python
 	PYTHONPATH=$(abspath python) $(PYTHON) -m pytest
+
+# The frameworks' own dispatchers on the drop-in.
+test-frameworks: extension
+	scripts/setup frameworks
+	PYTHONPATH=$(abspath python):$(abspath python/tests):$(abspath .tools/frameworks) \
+		$(PYTHON) -m pytest python/frameworks
 
 # Packs dist/gpu-suite, whose `run` script needs neither Rust nor this checkout.
 gpu-suite: build python-suite
