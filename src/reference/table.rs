@@ -9,6 +9,8 @@ use rayon::prelude::*;
 /// The byte that outputs hold before a call. No sum yields it, since a sum's NaN is positive.
 pub const POISON: u8 = 0xff;
 
+const TASK_BYTES: usize = 256 << 10;
+
 type WriteRow = dyn Fn(usize, &mut [u8]) + Send + Sync;
 
 /// A row-major tensor that takes no memory, however large, until it is [`stored`](Self::stored).
@@ -64,7 +66,13 @@ impl Table {
     /// Fills `bytes` with consecutive rows, from `first` on.
     pub fn write_rows(&self, first: usize, bytes: &mut [u8]) {
         let rows = bytes.par_chunks_mut(self.row_bytes()).enumerate();
+        let rows = rows.with_min_len(self.rows_per_task());
         rows.for_each(|(index, row)| self.write_row(first + index, row));
+    }
+
+    /// Fewer rows are computed sooner than other threads can be woken to share them.
+    pub(super) fn rows_per_task(&self) -> usize {
+        TASK_BYTES.div_ceil(self.row_bytes())
     }
 
     pub fn row(&self, row: usize) -> Vec<u8> {

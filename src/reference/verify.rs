@@ -77,16 +77,17 @@ pub fn tensor(buffer: &mut Buffer, name: &str, view: View, expected: &Table) -> 
 pub fn host_rows(name: &str, found: &[u8], first: usize, expected: &Table) -> Result<(), Fault> {
     let (dtype, size) = (expected.dtype, expected.dtype.size());
     let rows = found.par_chunks(expected.row_bytes()).enumerate();
-    let difference = rows.find_map_first(|(index, found)| {
-        let (row, wanted) = (first + index, expected.row(first + index));
-        if found == wanted {
-            return None;
-        }
-        let pairs = found.chunks(size).zip(wanted.chunks(size));
-        let (channel, (found, wanted)) = pairs.enumerate().find(|(_, (a, b))| a != b)?;
-        let (found, wanted) = (show(dtype, found), show(dtype, wanted));
-        Some(format!("{name} is wrong at row {row}, channel {channel}: {found}, not {wanted}"))
-    });
+    let difference =
+        rows.with_min_len(expected.rows_per_task()).find_map_first(|(index, found)| {
+            let (row, wanted) = (first + index, expected.row(first + index));
+            if found == wanted {
+                return None;
+            }
+            let pairs = found.chunks(size).zip(wanted.chunks(size));
+            let (channel, (found, wanted)) = pairs.enumerate().find(|(_, (a, b))| a != b)?;
+            let (found, wanted) = (show(dtype, found), show(dtype, wanted));
+            Some(format!("{name} is wrong at row {row}, channel {channel}: {found}, not {wanted}"))
+        });
     difference.map_or(Ok(()), |message| Err(Fault::Wrong(message)))
 }
 
