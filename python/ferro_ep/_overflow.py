@@ -36,15 +36,21 @@ class Trials:
         plan = _native.route(layout, topk_idx)
         counts = plan.memory[layout.expert_counts]
         self._counted[: len(counts)].add_(counts)
-        columns = 1 if layout.expert_major else layout.topk
-        fits = counts.new_zeros(layout.max_rows, columns, dtype=torch.float32)
-        fits[: self._fitting_rows].fill_(1)
-        return topk_idx.long().masked_fill(_native.combine_weights(plan, fits) == 0, -1)
+        return ids_within(self._fitting_rows, plan, topk_idx)
 
     def without(self, rows_by_expert: list[int]) -> list[int]:
         """The engine's counts, less those of the trials."""
         pairs = zip(rows_by_expert, self._counted.tolist(), strict=False)
         return [rows - counted for rows, counted in pairs]
+
+
+def ids_within(rows: int, trial: _native.Plan, topk_idx: Tensor) -> Tensor:
+    """The ids that routed `trial`, with -1 where a slot lies past its receiver's `rows`."""
+    layout = trial.layout
+    columns = 1 if layout.expert_major else layout.topk
+    fits = trial.memory.new_zeros(layout.max_rows, columns, dtype=torch.float32)
+    fits[:rows].fill_(1)
+    return topk_idx.long().masked_fill(_native.combine_weights(trial, fits) == 0, -1)
 
 
 def drop_overflow(topk_idx: Tensor, key: int) -> Tensor:

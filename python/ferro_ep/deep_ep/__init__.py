@@ -7,6 +7,7 @@ import torch
 
 from ferro_ep.deep_ep.buffers.elastic import ElasticBuffer, EPHandle
 from ferro_ep.deep_ep.buffers.legacy import Buffer, Config
+from ferro_ep.deep_ep.hybrid_ep_buffer import HybridEPBuffer
 from ferro_ep.deep_ep.utils.event import EventHandle, EventOverlap
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "ElasticBuffer",
     "EventHandle",
     "EventOverlap",
+    "HybridEPBuffer",
     "topk_idx_t",
 ]
 

@@ -24,6 +24,8 @@ def activate() -> None:
     for name, module in list(sys.modules.items()):
         if name == "ferro_ep.deep_ep" or name.startswith("ferro_ep.deep_ep."):
             sys.modules[name.removeprefix("ferro_ep.")] = module
+    # Megatron looks into this extension of DeepEP to see what `HybridEPBuffer` can do.
+    sys.modules["hybrid_ep_cpp"] = sys.modules["ferro_ep.deep_ep.hybrid_ep_buffer"]
 
 
 def _is_ours(path: Path) -> bool:
