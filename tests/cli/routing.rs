@@ -165,3 +165,27 @@ fn a_real_models_routing_is_replayed() {
         assert_eq!(expert_major["rows"], 8 * 2048 * 8);
     }
 }
+
+#[test]
+fn replicas_level_a_real_models_routing() {
+    for (name, unlevelled) in [("typical", 1.47), ("skewed", 2.52)] {
+        let path = format!("{}/tests/data/granite-{name}.npy", env!("CARGO_MANIFEST_DIR"));
+        let imbalance = |replicas: &str| {
+            let flags = format!("{CHECK} --layout expert --replicas {replicas} --routing");
+            number(&Ran::of(program(&flags).arg(&path)).records()[0], "imbalance")
+        };
+        assert!((imbalance("0") - unlevelled).abs() < 0.005);
+        assert!(imbalance("2") <= 1.05 && imbalance("exact") <= 1.001);
+    }
+}
+
+#[test]
+fn replicas_stay_in_their_domain_and_within_the_limits() {
+    // Every slot names an expert of the first rank.
+    let file = npy(1, "<i2", false, "(32, 2)", &[0, 1].repeat(32));
+    let flags = "--ranks 4 --experts 8 --replicas exact --topology vnode:2 --network group";
+    assert_eq!(number(&check(&file, flags).records()[0], "imbalance"), 2.0);
+    check(&file, "--ranks 3 --replicas 1").assert_fails(2, &["2 experts", "multiple of the 3"]);
+    check(&file, "--replicas 1024").assert_fails(2, &["at most 1023 spares"]);
+    check(&file, "--replicas all").assert_fails(2, &["or exact"]);
+}

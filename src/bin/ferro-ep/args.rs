@@ -9,6 +9,7 @@ use ferro_ep::memory::{Device, HandleKind, Topology};
 use ferro_ep::{Backend, Config, ConfigBuilder, Memory, Mode, Network, PlanSpec};
 
 use crate::failure::{Failure, Result};
+use crate::replicas::Replicas;
 
 /// The most top-k slots of all ranks together. The oracle keeps about 100 bytes for each, in every
 /// process.
@@ -164,6 +165,10 @@ pub struct JobArgs {
     /// Read --routing as [tokens, layers, topk], as servers dump it, and replay this layer
     #[arg(long, value_name = "N", requires = "routing")]
     pub layer: Option<usize>,
+
+    /// Level the load before each dispatch, with so many spare experts a rank, or exactly
+    #[arg(long, value_name = "N|exact", default_value = "0")]
+    pub replicas: Replicas,
 
     /// Operations
     #[arg(long, value_name = "OP,..", value_delimiter = ',', default_value = "dispatch,combine")]

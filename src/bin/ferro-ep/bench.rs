@@ -47,6 +47,7 @@ pub fn run(team: &Team, job: &Job, repeats: Option<usize>) -> Result<()> {
         Column::Number("floor_us", 9, 1),
         Column::Number("of_floor", 8, 2),
         Column::Number("remote_of_min", 13, 3),
+        Column::Number("imbalance", 9, 3),
     ];
     if job.backend == Backend::Cuda && job.ops.contains(&Op::RoundTrip) {
         columns.insert(1, Column::Number("device_us", 9, 1));

@@ -14,6 +14,7 @@ pub const DEFAULTS: Defaults = Defaults {
 };
 
 pub fn run(team: &Team, job: &Job) -> Result<()> {
-    let columns = [Column::Number("rows", 9, 0), Column::Text("check", 5)];
+    let columns =
+        [Column::Number("rows", 9, 0), Column::Number("imbalance", 9, 3), Column::Text("check", 5)];
     sweep::run(team, job, &columns, |_, _, _| Ok(Record::new()))
 }

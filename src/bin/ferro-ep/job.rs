@@ -11,9 +11,11 @@ use crate::args::{
 };
 use crate::failure::{Failure, Result};
 use crate::npy::{LAYER_HINT, Recording};
+use crate::replicas::Replicas;
 use crate::tuning::Tuning;
 use ferro_ep::reference::noise::Seed;
 use ferro_ep::reference::placement::{Layout, Placement};
+use ferro_ep::reference::replicas::Replicated;
 
 /// A sample has about this many top-k slots, but at least this many tokens of each rank.
 const SAMPLE_SLOTS: usize = 1 << 16;
@@ -35,7 +37,9 @@ pub struct Case {
     pub payload: Payload,
     /// The most that any rank has.
     pub tokens: usize,
+    /// With replicas, that of the physical ids.
     pub placement: Arc<Placement>,
+    pub replicated: Option<Arc<Replicated>>,
 }
 
 /// Everything that `check` or `bench` runs: each case, in each memory, at each SM budget and tuning.
@@ -45,6 +49,9 @@ pub struct Job {
     pub experts: usize,
     pub topk: usize,
     pub seed: Seed,
+    pub replicas: Replicas,
+    /// Each rank's NVLink domain. With replicas, it must be set before any case is routed.
+    pub domains: OnceLock<Vec<usize>>,
     token_counts: Vec<usize>,
     layouts: Vec<RowOrder>,
     pub ops: Vec<Op>,
@@ -110,6 +117,7 @@ impl Job {
             )));
         }
         let steps = steps(args)?;
+        args.replicas.check(experts, ranks)?;
 
         let decodes = args.mode == ModeChoice::Latency || args.op.contains(&Op::RoundTrip);
         let layouts = if decodes { defaults.decode_layouts } else { defaults.layouts };
@@ -127,6 +135,8 @@ impl Job {
             experts,
             topk,
             seed: Seed(args.seed),
+            replicas: args.replicas,
+            domains: OnceLock::new(),
             token_counts,
             layouts: or_default(&args.layout, layouts),
             ops: args.op.clone(),
@@ -147,7 +157,7 @@ impl Job {
     }
 
     /// What decides the sequence of collective calls, by the flag that sets it.
-    pub fn common_fields(&self) -> [(&'static str, String); 7] {
+    pub fn common_fields(&self) -> [(&'static str, String); 8] {
         fn list(values: impl IntoIterator<Item = impl ValueEnum>) -> String {
             values.into_iter().map(spelling).collect::<Vec<_>>().join(",")
         }
@@ -157,6 +167,7 @@ impl Job {
             ("--dtype", list(self.payloads.clone())),
             ("--layout", list(self.layouts.clone())),
             ("--memory", list(self.memories.clone())),
+            ("--replicas", self.replicas.to_string()),
             ("--tokens", tokens.join(",")),
             ("the length of --sms", self.budgets.len().to_string()),
             ("the count of tunings", self.tunings.len().to_string()),
@@ -198,6 +209,8 @@ impl Job {
                 ),
             };
             let routes = seed.named("weights").routes(ids, experts, topk);
+            let replicated = self.domains.get().and_then(|it| self.replicas.planned(&routes, it));
+            let routes = replicated.as_ref().map_or(routes, |it| it.physical.clone());
             for &layout in &self.layouts {
                 let order = match layout {
                     RowOrder::Compact => Layout::Compact,
@@ -205,7 +218,8 @@ impl Job {
                 };
                 let placement = Placement::new(routes.clone(), order);
                 for &(op, payload) in &self.steps {
-                    cases.push(Case { op, layout, payload, tokens, placement: placement.clone() });
+                    let (placement, replicated) = (placement.clone(), replicated.clone());
+                    cases.push(Case { op, layout, payload, tokens, placement, replicated });
                 }
             }
         }

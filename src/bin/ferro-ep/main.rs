@@ -13,6 +13,7 @@ mod job;
 mod launch;
 mod links;
 mod npy;
+mod replicas;
 mod report;
 mod sweep;
 mod task;

@@ -9,6 +9,7 @@ use crate::args::{RowMemory, spelling};
 use crate::capacity::Capacity;
 use crate::failure::{Failure, Result, to_stderr};
 use crate::job::{Case, Job};
+use crate::replicas::{Replicas, imbalance};
 use crate::report::{Column, Record, Report};
 use crate::team::Team;
 use crate::trial::{Moved, Trial};
@@ -27,6 +28,12 @@ pub fn run(
 ) -> Result<()> {
     if team.leads() {
         job.notes.iter().for_each(|note| to_stderr(format_args!("note: {note}")));
+    }
+    if job.replicas != Replicas::Spares(0) {
+        // The rows of each rank depend on the domains, and the size of the heap on those rows.
+        let buffer = Buffer::new(team.group, &job.config.clone().build()?)?;
+        job.domains.get_or_init(|| buffer.domains().to_vec());
+        buffer.close(team.group)?;
     }
     let capacity = Capacity::new(team, job)?;
     capacity.check_estimate()?;
@@ -160,6 +167,8 @@ fn describe(
         ("handle", json!(buffer.handle_kind().to_string())),
         ("device", json!(device_name(buffer))),
         ("rows", json!(case.placement.row_counts().iter().sum::<usize>())),
+        ("replicas", json!(job.replicas.to_string())),
+        ("imbalance", json!(imbalance(&case.placement))),
         ("remote_bytes", json!(remote_bytes)),
         ("min_remote_bytes", json!(minimum)),
         ("remote_of_min", json!(of_minimum)),

@@ -4,6 +4,7 @@ use ferro_ep::{Buffer, Input, Memory, Output, Plan, Routing, Sum, Tensor};
 
 use crate::args::{Op, Payload, RowOrder};
 use crate::failure::Result;
+use crate::replicas::Planner;
 use crate::team::Team;
 use crate::workload::{FUSED_SCALES, Scaled, Workload};
 use ferro_ep::reference::table::Table;
@@ -14,6 +15,8 @@ pub struct Trial<'a> {
     plan: Plan,
     ids: Tensor,
     weights: Tensor,
+    /// With replicas, it makes the ids of each dispatch.
+    planner: Option<Planner<'a>>,
     legs: Vec<Leg<'a>>,
 }
 
@@ -38,8 +41,11 @@ impl<'a> Trial<'a> {
         let routes = &placement.routes;
         let ids = Table::from_values(routes.ids[rank].clone(), routes.topk);
         let weights = Table::from_values(routes.weights[rank].clone(), routes.topk);
+        let replicated =
+            workload.case.replicated.as_ref().filter(|_| workload.case.op != Op::Combine);
         Ok(Self {
             workload,
+            planner: replicated.map(|it| Planner::new(buffer, it)).transpose()?,
             plan: buffer.plan(placement.spec(rank))?,
             ids: verify::upload(buffer, &ids, Memory::Ordinary)?,
             weights: verify::upload(buffer, &weights, Memory::Ordinary)?,
@@ -73,11 +79,13 @@ impl<'a> Trial<'a> {
         ])?;
         let [remote_bytes, network_bytes] =
             [0, 1].map(|kind| moved.iter().map(|own| own[kind]).sum());
+        self.planner.iter().try_for_each(|planner| planner.check_transfers(team, buffer))?;
         Ok(Moved { remote_bytes, network_bytes })
     }
 
     /// Checks what the last run wrote. Local.
     pub fn verify(&self, buffer: &mut Buffer) -> Result<()> {
+        self.planner.iter().try_for_each(|planner| planner.verify(buffer))?;
         verify::plan(buffer, &self.plan, &self.workload.case.placement)?;
         for Leg { workload: Workload { expected, .. }, output, .. } in &self.legs {
             verify::tensor(buffer, "the output", output.data.view(), &expected.data)?;
@@ -90,7 +98,8 @@ impl<'a> Trial<'a> {
 
     /// The calls that `bench` times.
     pub fn enqueue(&mut self, buffer: &mut Buffer) -> ferro_ep::Result<()> {
-        let routing = Routing::new(self.ids.view()).weights(self.weights.view());
+        let planned = self.planner.as_mut().map(|planner| planner.enqueue(buffer)).transpose()?;
+        let routing = Routing::new(planned.unwrap_or(self.ids.view())).weights(self.weights.view());
         self.legs.iter_mut().try_for_each(|leg| leg.enqueue(buffer, &mut self.plan, routing))
     }
 }
