@@ -58,7 +58,7 @@ fn plan_and_check(fixture: &mut RankFixture, expected: &Replicated) {
     batch.check_plan(fixture, expected);
 }
 
-pub fn plans_level_each_domain(rank: Rank) {
+pub fn replicas_level_each_domain(rank: Rank) {
     rank.with(config(rank), |fixture| {
         let domains = fixture.buffer.domains().to_vec();
         let choosy = Balance::Near { min_rows: Some(20) };
@@ -71,7 +71,7 @@ pub fn plans_level_each_domain(rank: Rank) {
     });
 }
 
-pub fn a_placement_splits_each_expert_evenly(rank: Rank) {
+pub fn placed_replicas_share_their_rows_evenly(rank: Rank) {
     rank.with(config(rank), |fixture| {
         let (mut logical, mut placement) = (skewed(rank, 1), placement(rank));
         let mut balancer = fixture.buffer.balancer(logical.experts).unwrap();
@@ -91,7 +91,7 @@ pub fn a_placement_splits_each_expert_evenly(rank: Rank) {
     });
 }
 
-pub fn weights_and_gradients_in_any_memory(rank: Rank) {
+pub fn replicas_in_any_memory_get_weights_and_give_gradients(rank: Rank) {
     rank.with(config(rank), |fixture| {
         let mapping = mapping(&fixture.buffer);
         let mixed = [(Shared, Dense), (Ordinary, Dense), (Shared, Misaligned)][rank.index() % 3];
@@ -113,7 +113,7 @@ pub fn weights_and_gradients_in_any_memory(rank: Rank) {
 }
 
 /// Nothing but the calls themselves keeps the ranks in step, and each rank is late for one.
-pub fn transfers_share_the_ring_with_other_calls(rank: Rank) {
+pub fn replicas_share_the_ring_with_other_calls(rank: Rank) {
     rank.with(rank.config(4, 16, TOPK).ring_bytes(0), |fixture| {
         let step = Step { tokens: vec![4], hidden: 16, topk: TOPK, ..Step::default() };
         let mut prepared = Prepared::new(fixture, &Step { layout: EXPERT_MAJOR, ..step });
@@ -203,7 +203,7 @@ pub fn ranks_that_disagree_on_replicas(rank: Rank) {
     });
 }
 
-pub fn a_bad_placement_or_mapping(rank: Rank) {
+pub fn a_bad_table_of_replicas(rank: Rank) {
     rank.with(config(rank), |fixture| {
         let logical = skewed(rank, 1);
         let (mut balancer, last) =
@@ -225,7 +225,7 @@ pub fn a_bad_placement_or_mapping(rank: Rank) {
     });
 }
 
-pub fn a_rank_that_misses_a_transfer(rank: Rank) {
+pub fn a_rank_that_misses_a_sum_of_replicas(rank: Rank) {
     rank.with(config(rank).timeout(Duration::from_millis(700)), |fixture| {
         let (last, domains) = (rank.count() - 1, fixture.buffer.domains().to_vec());
         let mut tensors = transfer(fixture, &mapping(&fixture.buffer), 8);
@@ -281,7 +281,7 @@ pub fn a_masked_rank_gets_no_replica(rank: Rank) {
     });
 }
 
-pub fn a_graph_follows_the_batch_and_the_placement(rank: Rank) {
+pub fn replicas_in_a_graph_follow_the_batch_and_the_placement(rank: Rank) {
     rank.with(config(rank), |fixture| {
         let (stream, domains) = (new_stream(fixture), fixture.buffer.domains().to_vec());
         fixture.buffer.set_stream(&stream).unwrap();
