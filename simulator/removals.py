@@ -54,6 +54,12 @@ TESTS = [
         "network::nine_domains_of_eight_in_latency_mode",
         "network::a_host_that_is_cut_off_is_named",
         "early::ranks_that_differ_as_they_may_get_the_right_sums",
+        "throughput::replicas_level_each_domain",
+        "throughput::placed_replicas_share_their_rows_evenly",
+        "throughput::replicas_in_any_memory_get_weights_and_give_gradients",
+        "throughput::replicas_share_the_ring_with_other_calls",
+        "throughput::a_bad_table_of_replicas",
+        "replicas::a_rank_is_lost_in_a_transfer",
     ]
 ]
 # A removal may leave a kernel in an endless loop.

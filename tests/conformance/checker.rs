@@ -1,13 +1,13 @@
 //! The oracle against results worked out on paper, and the checks against results known to be bad.
 
-use ferro_ep::{DType, Memory, ScaleFormat, View, ViewMut, bf16};
+use ferro_ep::{Balance, DType, Memory, ScaleFormat, View, ViewMut, bf16};
 
 use crate::harness::{EXPERT_MAJOR, Guarded, Prepared, RankFixture, Step, TestConfig};
 use ferro_ep::reference::noise::Seed;
 use ferro_ep::reference::placement::{Layout, Placement, Routes};
 use ferro_ep::reference::sum::{self, Recipe};
 use ferro_ep::reference::table::Table;
-use ferro_ep::reference::{fp8, verify};
+use ferro_ep::reference::{fp8, replicas, verify};
 
 /// Rank 0 has experts 0 and 1, and rank 1 has expert 2.
 fn two_ranks() -> Routes {
@@ -48,6 +48,33 @@ pub fn the_oracle_rounds_a_ranks_own_sum_unless_it_travels_unsummed() {
     // 257 lies between two bf16 values, and rounds down each time.
     assert_eq!(combined(false), [10.0, 256.0]);
     assert_eq!(combined(true), [10.0, 258.0]);
+}
+
+/// Three ranks of one expert each, with loads of 7, 2 and 0.
+pub fn the_oracle_plans_replicas() {
+    let routes = Seed(0).routes(vec![vec![0, 0, 1], vec![0, -1, 0, 0], vec![1, 0, 0]], 3, 1);
+    let plan =
+        |min_rows| replicas::planned(routes.clone(), Balance::Near { min_rows }, 1, &[0; 3], None);
+    assert_eq!(plan(None).mappings[0], [-1, 0, 0]);
+    assert_eq!(plan(None).physical.ids, [vec![0, 0, 2], vec![0, -1, 3, 5], vec![2, 5, 5]]);
+    assert_eq!(plan(Some(2)).mappings[0], [-1, -1, 0]);
+    let placed = replicas::placed(&routes, &[1, 0, 2, -1, 0, 1], None);
+    assert_eq!(placed.ids, [vec![1, 1, 0], vec![1, -1, 1, 4], vec![5, 4, 4]]);
+}
+
+/// The backends are held to the oracle's plans, so this holds for theirs too.
+pub fn an_exact_plan_of_replicas_never_exceeds_the_mean() {
+    for seed in (0..500).map(Seed) {
+        let [ranks, own] = [0, 1].map(|index| 1 + seed.word(index) as usize % 9);
+        let slots = |id| vec![id as i64; (seed.nth(2).word(id) % 64).pow(2) as usize / 64];
+        let mut ids = vec![Vec::new(); ranks];
+        ids[0] = (0..ranks * own).flat_map(slots).collect();
+        let (routes, total) = (seed.routes(ids.clone(), ranks * own, 1), ids[0].len());
+        let plan = replicas::planned(routes, Balance::Exact, own, &vec![0; ranks], None);
+        let loads = Placement::new(plan.physical, EXPERT_MAJOR).row_counts();
+        assert_eq!(loads.iter().sum::<usize>(), total);
+        assert_eq!(loads.iter().max(), Some(&total.div_ceil(ranks)), "{seed:?}");
+    }
 }
 
 pub fn the_oracle_quantizes() {

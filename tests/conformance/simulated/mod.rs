@@ -4,6 +4,7 @@ mod costs;
 mod early;
 mod litmus;
 mod network;
+mod replicas;
 mod shapes;
 mod stops;
 
@@ -43,6 +44,9 @@ pub const TESTS: &[Test] = rows! {
     early::ranks_that_differ_as_they_may_get_the_right_sums_at_every_size => Time,
     early::a_rank_that_goes_wrong_after_a_dispatch_fails_the_combine_everywhere => Nothing,
     early::a_rank_that_is_masked_in_its_combine_changes_no_sum => Nothing,
+    replicas::on_34_ranks => Nothing,
+    replicas::of_the_most_experts => Nothing,
+    replicas::a_rank_is_lost_in_a_transfer => Nothing,
     costs::the_throughput_protocol_keeps_its_bounds => Nothing,
     costs::the_low_latency_protocol_keeps_its_bounds => Nothing,
 };

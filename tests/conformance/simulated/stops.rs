@@ -16,7 +16,7 @@ pub(super) const TIMEOUT: Duration = Duration::from_millis(300);
 /// How much longer than the timeout a failing call may take.
 pub(super) const GRACE: Duration = Duration::from_secs(1);
 /// Outlasts all that the other ranks do meanwhile.
-const LONG_STOP: Duration = Duration::from_secs(10);
+pub(super) const LONG_STOP: Duration = Duration::from_secs(10);
 /// After so many low-latency calls, every low-latency buffer has been reused.
 const LL_BUFFERS: usize = 4;
 
@@ -65,7 +65,7 @@ fn come_back(fixture: &mut RankFixture, prepared: &mut Prepared, calls: &[Call])
     assert!(matches!(outcome, Err(Error::Masked { .. })), "{outcome:?}");
 }
 
-fn assert_names_the_last(rank: Rank, error: &Error) {
+pub(super) fn assert_names_the_last(rank: Rank, error: &Error) {
     let last = [rank.count() - 1];
     assert!(matches!(error, Error::Timeout { missing, .. } if *missing == last), "{error}");
 }
