@@ -60,6 +60,8 @@ TESTS = [
         "throughput::replicas_share_the_ring_with_other_calls",
         "throughput::a_bad_table_of_replicas",
         "replicas::a_rank_is_lost_in_a_transfer",
+        "replicas::of_the_most_experts",
+        "replicas::on_34_ranks",
     ]
 ]
 # A removal may leave a kernel in an endless loop.
