@@ -29,7 +29,7 @@ runner = --config 'target."cfg(all())".runner = "$(1)"'
 
 .PHONY: build run wheel bench setup debug extension gpu-suite python-suite
 .PHONY: test test-simulator sweep-simulator test-rust test-unit test-hosts test-mpich test-python
-.PHONY: test-rdma test-libfabric-2 test-frameworks test-in-real-time can-make-hosts
+.PHONY: test-training test-rdma test-libfabric-2 test-frameworks test-in-real-time can-make-hosts
 .PHONY: lint lint-rust lint-python lint-cuda
 .PHONY: ci check-api check-docs check-kernels check-no-mpi check-scripts check-packages
 
@@ -132,7 +132,12 @@ test-mpich: debug
 
 test-python: extension
 	scripts/setup python
-	PYTHONPATH=$(abspath python) $(PYTHON) -m pytest
+	PYTHONPATH=$(abspath python) $(PYTHON) -m pytest -m 'not slow'
+
+# The layer under the compiler and in Hugging Face's models.
+test-training: extension
+	scripts/setup python
+	PYTHONPATH=$(abspath python) $(PYTHON) -m pytest -m slow
 
 # The frameworks' own dispatchers on the drop-in.
 test-frameworks: extension
@@ -178,7 +183,7 @@ lint-rust:
 
 ci: test
 	$(call side-by-side,check-api,check-scripts check-kernels check-no-mpi check-docs)
-	$(SUBMAKE) test-libfabric-2 test-rdma
+	$(SUBMAKE) test-libfabric-2 test-rdma test-training
 	$(REPORT_SKIPS)
 
 check-api: extension

@@ -1,10 +1,10 @@
-"""Runs IBM's Granite MoE with its experts spread over the ranks, and checks its logits.
+"""Runs IBM's Granite MoE through transformers on FerroEP, and checks its logits and gradients.
 
-    pip install transformers
-    torchrun --standalone --nproc-per-node 4 examples/granite.py
+    pip install 'transformers>=5.27' accelerate
+    torchrun --standalone --nproc-per-node 4 examples/granite.py [--replicas 2]
 
 Each rank takes a prompt of its own. Rank 0 then runs them all through the unsharded model.
-The default model is a download of 2.7 GB, and four ranks need about 14 GB of memory.
+The default model is a download of 2.7 GB, and the run needs about 16 GB of memory.
 """
 
 import argparse
@@ -14,8 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.distributed import DistributedConfig
 
-import ferro_ep
+import ferro_ep.transformers
 
 PROMPTS = (
     "The capital of France is",
@@ -24,70 +25,70 @@ PROMPTS = (
     "def add(a, b):\n    return a +",
 )
 # In float32 the two differ only by the order of their sums.
-TOLERANCE = {"rtol": 1e-3, "atol": 1e-3}
+TOLERANCE = 1e-3
 
 
-class ParallelExperts(nn.Module):
-    """Stands in for `GraniteMoeExperts`, with this rank's share of its weights."""
-
-    def __init__(self, whole: nn.Module, buffer: ferro_ep.Buffer) -> None:
-        super().__init__()
-        self.buffer, self.activation = buffer, whole.act_fn
-        self.gate_up = nn.Parameter(whole.gate_up_proj[buffer.local_experts])
-        self.down = nn.Parameter(whole.down_proj[buffer.local_experts])
-
-    def forward(self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor) -> Tensor:
-        rows, plan = self.buffer.dispatch(x, topk_idx, topk_weights.float())
-        gate, up = torch._grouped_mm(rows, self.gate_up.mT, offs=plan.offsets).chunk(2, 1)
-        rows = torch._grouped_mm(self.activation(gate) * up, self.down.mT, offs=plan.offsets)
-        return self.buffer.combine(rows, plan)
+def load(name: str, **options: object) -> nn.Module:
+    """Only the first layer is trained, to save memory. Its gradients pass through all others."""
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **options)
+    model.requires_grad_(False).model.layers[0].requires_grad_(True)
+    return model
 
 
-def sharded_logits(name: str, prompts: list[Tensor], device: torch.device) -> Tensor:
-    model = AutoModelForCausalLM.from_pretrained(name)
-    with ferro_ep.Buffer(
-        max_tokens=max(prompt.numel() for prompt in prompts),
-        hidden=model.config.hidden_size,
-        topk=model.config.num_experts_per_tok,
-        experts=model.config.num_local_experts,
-        device=device,
-    ) as buffer:
-        for layer in model.model.layers:
-            block = layer.block_sparse_moe
-            block.experts = ParallelExperts(block.experts, buffer)
-        model.to(device, torch.float32)
-        dist.barrier()
-        return model(prompts[dist.get_rank()].to(device)).logits.cpu()
+def run(model: nn.Module, prompt: Tensor) -> Tensor:
+    """Returns the logits, and adds to the gradients."""
+    prompt = prompt.to(model.device)
+    result = model(prompt, labels=prompt)
+    result.loss.backward()
+    return result.logits.detach().cpu()
 
 
-@torch.no_grad()
+def check(what: str, found: Tensor, wanted: Tensor) -> float:
+    error = float((found - wanted).norm() / wanted.norm())
+    if not error < TOLERANCE:
+        raise SystemExit(f"{what} differ from the unsharded model's by {error:.1e} of the norm")
+    return error
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
-    name = parser.parse_args().model
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-        torch.cuda.set_device(device)
+    parser.add_argument("--replicas", type=int, default=0, help="spares on each rank")
+    options = parser.parse_args()
+    # Unlike NCCL, gloo lets ranks share a GPU. transformers takes the GPU from this variable.
+    if gpus := torch.cuda.device_count():
+        os.environ["LOCAL_RANK"] = str(int(os.environ["LOCAL_RANK"]) % gpus)
     dist.init_process_group("gloo")
     rank, ranks = dist.get_rank(), dist.get_world_size()
 
-    tokenizer = AutoTokenizer.from_pretrained(name)
+    # The import has registered the defaults.
+    ferro_ep.transformers.register(max_tokens=256, replicas=options.replicas)
+    parallel = DistributedConfig(fsdp_size=ranks, ep_size=ranks, ep_implementation="ferro_ep")
+    model = load(options.model, distributed_config=parallel)
+
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
     texts = [PROMPTS[index % len(PROMPTS)] for index in range(ranks)]
     prompts = [tokenizer(text, return_tensors="pt").input_ids for text in texts]
-    all_logits = [None] * ranks
-    dist.all_gather_object(all_logits, sharded_logits(name, prompts, device))
+    logits = run(model, prompts[rank])
+    trained = [(name, it) for name, it in model.named_parameters() if it.requires_grad]
+    shards = {name: parameter.grad.to_local().cpu() for name, parameter in trained}
+    results = [None] * ranks
+    dist.gather_object((logits, shards), results if rank == 0 else None)
+    ferro_ep.transformers.close()
     dist.destroy_process_group()
     if rank != 0:
         return
 
-    whole = AutoModelForCausalLM.from_pretrained(name).to(device, torch.float32)
-    for text, prompt, logits in zip(texts, prompts, all_logits, strict=True):
-        wanted = whole(prompt.to(device)).logits.cpu()
-        torch.testing.assert_close(logits, wanted, **TOLERANCE)
-        word, difference = tokenizer.decode(logits[0, -1].argmax()), (logits - wanted).abs().max()
-        print(f"{text!r} -> {word!r}; logits differ by at most {difference:.1e}")
-    print(f"all logits match the unsharded model, on {ranks} ranks ({device.type})")
+    device, model = model.device, None
+    whole = load(options.model).to(device)
+    for text, prompt, (logits, _) in zip(texts, prompts, results, strict=True):
+        error = check("the logits", logits, run(whole, prompt))
+        word = tokenizer.decode(logits[0, -1].argmax())
+        print(f"{text!r} -> {word!r}; logits differ by {error:.1e} of the norm")
+    for name in shards:
+        found = torch.cat([theirs[name] for _, theirs in results])
+        check(f"the gradients of {name}", found, whole.get_parameter(name).grad.cpu() / ranks)
+    print(f"logits and gradients match the unsharded model, on {ranks} ranks ({device.type})")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Fast, deterministic dispatch and combine for Mixture-of-Experts layers.
 
-`Buffer` is the native interface. `ferro_ep.deep_ep` offers DeepEP's over the same engine.
+`Buffer` is the native interface. `ferro_ep.deep_ep` offers DeepEP's over the same engine, and
+`ferro_ep.nn` a whole layer.
 """
 
 from ferro_ep._balancer import Balancer

@@ -141,10 +141,18 @@ class Buffer(OnePerRank):
             mask_missing=bool(mask_missing),
         )
         self._engine, self._group = open_engine(ranks, device, settings, shape)
+        self._device, self._shape, self._max_tokens = device, shape, max_tokens
+        # The backward pass finds the padding by the tables, and no version counts NumPy's writes.
+        self._copies_tables = device.type == "cpu" and shape.alignment > 1
+        self._plan_for(max_rows)
+
+    def _plan_for(self, max_rows: int | None) -> None:
+        """Sets the row budget. It may change only before the first call."""
+        shape, max_tokens = self._shape, self._max_tokens
         self._layout = plans = _native.PlanLayout(self._engine, shape, max_tokens, max_rows)
         # The rest are plain values, which torch.compile can read.
-        self._device, self._local_experts = device, range(*plans.local_experts)
-        self._key, self._plan_words, self._topk = _calls.register(plans), plans.words, topk
+        self._local_experts = range(*plans.local_experts)
+        self._key, self._plan_words, self._topk = _calls.register(plans), plans.words, shape.topk
         self._rows, self._waits = (
             plans.max_rows if max_rows is None else max_rows,
             max_rows is None,
@@ -155,8 +163,6 @@ class Buffer(OnePerRank):
         self._is_compact, self._is_latency = not shape.expert_major, self._engine.is_latency_mode
         if max_rows is not None:
             self._trials = _overflow.Trials(self._key, self._engine, shape, max_tokens, max_rows)
-        # The backward pass finds the padding by the tables, and no version counts NumPy's writes.
-        self._copies_tables = device.type == "cpu" and shape.alignment > 1
 
     @property
     def device(self) -> torch.device:

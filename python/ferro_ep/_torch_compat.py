@@ -132,6 +132,18 @@ def _pluggable_allocator(library: str) -> Any:
     return allocator
 
 
+def exclude_from_ddp(model: torch.nn.Module, parameters: list[torch.nn.Parameter]) -> None:
+    """Adds to what `DistributedDataParallel(model)` neither broadcasts nor reduces."""
+    excluded = set(parameters)
+    named = model.named_parameters(remove_duplicate=False)
+    names = [name for name, parameter in named if parameter in excluded]
+    # Its reducer puts a dot before the names of the root's own parameters.
+    names += [f".{name}" for name in names if "." not in name]
+    torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+        model, [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names]
+    )
+
+
 def backend_name(group: dist.ProcessGroup, device_type: str) -> str | None:
     """The backend that a group uses for a type of device, such as "nccl"."""
     try:

@@ -7,6 +7,7 @@ from ranks import Ranks
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
     config.addinivalue_line("markers", "gpu_only: a collective test that has no CPU form")
+    config.addinivalue_line("markers", "slow: is left to `make test-training`")
 
 
 def pytest_generate_tests(metafunc):

@@ -52,8 +52,8 @@ def collective(test):
 
 
 class Ranks:
-    def __init__(self, device):
-        self._device, self._processes, self._pipes = device, [], []
+    def __init__(self, device, count=RANKS):
+        self._device, self._count, self._processes, self._pipes = device, count, [], []
 
     def run(self, *test):
         if not self._processes:
@@ -75,9 +75,9 @@ class Ranks:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["ferro_ep", "torch._dynamo"])
         self._folder = tempfile.TemporaryDirectory()
-        for index in range(RANKS):
+        for index in range(self._count):
             ours, theirs = context.Pipe()
-            arguments = (index, self._device, f"{self._folder.name}/store", theirs)
+            arguments = (index, self._count, self._device, f"{self._folder.name}/store", theirs)
             self._processes.append(context.Process(target=_serve, args=arguments))
             self._processes[-1].start()
             self._pipes.append(ours)
@@ -102,14 +102,14 @@ def _answer(pipe):
         return "the process died"
 
 
-def _serve(index, device, store, pipe):
+def _serve(index, count, device, store, pipe):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ["FERRO_EP_TIMEOUT"] = "30"
     torch.set_num_threads(1)
     if device == "cuda":
         torch.cuda.set_device(index % torch.cuda.device_count())
     timeout = datetime.timedelta(seconds=TEST_SECONDS)
-    dist.init_process_group("gloo", f"file://{store}", timeout, RANKS, index)
+    dist.init_process_group("gloo", f"file://{store}", timeout, count, index)
     rank = Rank(index, torch.empty(0, device=device).device)
     try:
         while True:

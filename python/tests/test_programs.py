@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -43,7 +44,7 @@ def test_training_matches_one_process(kind):
 
 @DEVICES
 def test_a_tiny_random_granite_matches_its_unsharded_self(kind, tmp_path):
-    transformers = pytest.importorskip("transformers")
+    transformers = pytest.importorskip("transformers", minversion="5.27")
     sizes = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 4}
     experts = {"num_local_experts": 8, "num_experts_per_tok": 3, "num_hidden_layers": 2}
     # Large weights, so that a wrong expert would show in the logits.
@@ -56,16 +57,28 @@ def test_a_tiny_random_granite_matches_its_unsharded_self(kind, tmp_path):
     letters = tokenizers.models.BPE({chr(code): code for code in range(384)}, [])
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(letters))
     tokenizer.save_pretrained(tmp_path)
-    output = torchrun(kind, 2, "examples/granite.py", "--model", tmp_path)
+    output = torchrun(kind, 2, "examples/granite.py", "--model", tmp_path, "--replicas=1")
     assert f"match the unsharded model, on 2 ranks ({kind})" in output
 
 
 @DEVICES
-def test_the_layers_of_the_benchmark_agree(kind):
-    sizes = ("--tokens=64", "--hidden=64", "--width=32", "--experts=8", "--topk=3", "--rounds=1")
-    lines = torchrun(kind, 2, "benches/moe_layer.py", *sizes).splitlines()
-    layers = [json.loads(line)["layer"].split()[0] for line in lines if line.startswith("{")]
-    assert {"ferro_ep", "ferro_ep.deep_ep", "all_to_all_single"} <= set(layers)
+def test_the_layers_of_the_benchmark_agree(kind, tmp_path):
+    sizes = ("--tokens=64", "--hidden=64", "--width=32", "--experts=32", "--rounds=1")
+    skewed = np.arange(2 * 5 * 8).reshape(2, 5, 8) % 20
+    np.save(tmp_path / "skewed.npy", skewed)
+    routings = ("--routing", "uniform", tmp_path / "skewed.npy")
+    lines = torchrun(kind, 2, "benches/moe_layer.py", *sizes, *routings).splitlines()
+    results = [json.loads(line) for line in lines if line.startswith("{")]
+    wanted = {
+        "ideal",
+        "experts",
+        "ferro_ep",
+        "ferro_ep.nn",
+        "ferro_ep.deep_ep",
+        "all_to_all_single",
+    }
+    for routing in ("uniform", "skewed"):
+        assert wanted <= {it["layer"].split()[0] for it in results if it["routing"] == routing}
 
 
 @DEVICES
