@@ -128,8 +128,8 @@ const REPLICA_FIELD_NAMES: [&str; kernel_args::REPLICA_FIELDS as usize] = [
     "physical experts",
     "min_rows",
     "dtype",
-    "the bytes of an expert",
-    "the digest of its placement",
+    "bytes per expert",
+    "placement or mapping digest",
 ];
 
 fn replica_field_value(field: ReplicaField, value: u32) -> String {

@@ -185,7 +185,7 @@ pub fn ranks_that_disagree_on_replicas(rank: Rank) {
         batch.check_failed(fixture);
 
         let (count, member) = members(&fixture.buffer);
-        for differs in ["placement", "bytes of an expert"] {
+        for differs in ["placement", "bytes per expert"] {
             fixture.buffer.regroup(rank.group).unwrap();
             let (mut mapping, mut columns) = (mapping(&fixture.buffer), 8);
             match differs {
