@@ -21,11 +21,15 @@ enum Limit : uint32_t {
   WARP_SMEM_STAGES = 4,       // loads into that memory that a sum keeps in flight
   PEER_TENSORS_BYTES = 40,    // shared memory that a block takes for each rank
   PREFETCH_BYTES = 8192,      // shared memory of one warp in the low-latency protocol
-  LL_BUFFERS = 4,             // see low_latency/protocol.cuh
+  LL_BUFFERS = 4,             // see low_latency/context.cuh
   LL_PARTS = 32,              // flags that announce one rank's rows
   LL_MAX_PENDING = 2,         // split calls in flight
   LL_MAX_EXPERTS = 512,       // of one rank
-  LL_RANK_STEP = 8,           // ranks whose counts are read at once
+  LL_TOKEN_BITS = 12,         // of a token's number
+  LL_TILE_BYTES = 1024,       // the columns of a row that a warp moves at a time
+  LL_QUANTIZED_TILE = 512,    // the channels that it quantizes at a time
+  LL_MAX_SLICED_TILES = 255,  // of a row that is sent in slices
+  DIVISOR_SHIFT = 31,         // see `Divisor`
   FP8_BLOCK = 128,            // channels that share a scale
   PADDING_ROWS = 8,           // rows that one job zeroes
   REGION_SHIFT = 56,          // see `CallHeader`
@@ -34,6 +38,9 @@ enum Limit : uint32_t {
   PLAN_ID_BITS = 31,          // see `PlanSummary::id`
   MASKED_SHIFT = 63,          // see `Signals::entered_epoch`
   DIGEST_FACTOR = 0x2c1b3c6d,
+  // The counts that a rank gets in a low-latency dispatch: from each rank, two and one for each of
+  // its own experts.
+  LL_COUNTS = MAX_EXPERTS + 3 * MAX_RANKS,
   GRACE_NS = 250000000,  // after a timeout, how long live ranks have to show that they are
 };
 
@@ -118,6 +125,7 @@ struct PlanRef {
   uint64_t row_weights;     // f32[budget][topk] if compact, else f32[budget]
   uint32_t experts, topk, expert_major, alignment, expert_capacity;
   uint32_t local_experts, budget, chunk_stride, entry_capacity;
+  uint32_t common_tokens;  // no rank has more, as all ranks know
 };
 
 // ---- The window: the part of each rank's symmetric heap that the protocols own ----
@@ -211,12 +219,12 @@ struct WindowState {
 
 // Offsets of the parts of the first low-latency buffer. Its rows lie in the ring's memory.
 struct LowLatencyLayout {
-  uint32_t flags;    // u64[ranks][LL_PARTS]
-  uint32_t counts;   // u32[ranks][LL_MAX_EXPERTS], with ranks rounded up to `LL_RANK_STEP`
-  uint32_t entries;  // RecvEntry[ranks][slots], whose rows count from 0 for each expert
-  uint32_t rows;
+  uint32_t flags;   // u64[ranks][LL_PARTS]
+  uint32_t counts;  // u32[LL_COUNTS]
+  uint32_t lists;   // ListedSlot[ranks][slots]
+  uint32_t rows;    // a cell for each of `tokens`, and after those the cells of pushed tokens
   uint32_t stride, rows_stride;  // from one buffer to the next
-  uint32_t slots;
+  uint32_t tokens, slots;
 };
 
 // Offsets from the start of a window; the same on every rank.
@@ -304,6 +312,33 @@ struct ByteRange {
   uint64_t address, bytes;
 };
 
+// `reciprocal` is 2^DIVISOR_SHIFT over `by`, rounded up.
+struct Divisor {
+  uint32_t by, reciprocal;
+};
+
+// How the workers of a low-latency kernel share a call.
+struct LowLatencySchedule {
+  uint32_t workers;
+  uint32_t part_flags_log2;  // no part has more flags
+  uint32_t warp_tokens;      // those whose slots fit a warp's lanes
+  Divisor topk;
+  // A row has `tiles`, which are sent `slice_tiles` at a time. A slice is shared by a table of
+  // workers, with a column for each of `tiles_at_once` and a row for each of `runs` of the rows.
+  uint32_t tiles, slice_tiles;
+  Divisor tiles_at_once, runs;
+
+  // Dispatch
+  Divisor ranks;
+  uint32_t rank_lanes_log2;                  // the lanes that sum one column of the counts
+  uint32_t listers, list_jobs, list_tokens;  // a job lists so many tokens for one rank
+  uint32_t push_cells;                       // for each source rank
+  uint32_t pushes;
+
+  // Combine
+  uint32_t discards;
+};
+
 // The one argument of every kernel. `Executor::run` lists what each operation reads and writes.
 struct Call {
   uint64_t window;
@@ -344,7 +379,7 @@ struct Call {
 
   // The schedule, which never changes a result.
   uint32_t job_tokens, lag;
-  uint32_t staging_blocks;
+  LowLatencySchedule ll_schedule;
 
   // Used only when something goes wrong.
   uint64_t reports;          // Report[SEVERITIES] in host memory

@@ -4,12 +4,14 @@
 use std::fs;
 
 /// Instructions that order memory, and so must have system scope.
-const ORDERING: [&str; 7] = [
+const ORDERING: [&str; 9] = [
     "ld.acquire",
     "ld.relaxed",
     "st.relaxed",
     "st.release",
     "fence.acq_rel",
+    "fence.acquire",
+    "fence.release",
     "fence.sc",
     "atom.relaxed",
 ];
@@ -75,9 +77,23 @@ fn fences_and_waits_become_their_instructions() {
     let with_tma =
         ["fence.proxy.async.shared::cta", "fence.proxy.async.global", "cp.async.bulk.wait_group"];
     let with_flags = ["ld.acquire.sys.global.u64", "fence.acq_rel.sys"];
-    for (part, wanted) in
-        [("dispatch_tma", &with_tma[..]), ("dispatch", &with_flags), ("combine", &with_flags)]
-    {
+    let polled_together =
+        ["ld.relaxed.sys.global.v2.u64", "fence.acquire.sys", "fence.release.sys"];
+    let before_sm_90 = ["ld.acquire.sys.global.v2.u64", "fence.acq_rel.sys"];
+    for kernel in kernels("ferro_ep_ll_") {
+        let has_all = |wanted: &[&str]| {
+            wanted.iter().all(|&it| instructions(&kernel).any(|found| found == it))
+        };
+        assert!(
+            has_all(&polled_together) || has_all(&before_sm_90),
+            "a low-latency kernel lacks one"
+        );
+    }
+    for (part, wanted) in [
+        ("dispatch_tma", &with_tma[..]),
+        ("ferro_ep_dispatch", &with_flags),
+        ("ferro_ep_combine", &with_flags),
+    ] {
         for (kernel, instruction) in
             kernels(part).iter().flat_map(|kernel| wanted.iter().map(move |it| (kernel, it)))
         {

@@ -18,7 +18,8 @@ using ptx::store;
 using ptx::store_vector;
 using ptx::store_vector_if;
 
-// A `Peer::signal` after this fence publishes all that the thread has written or seen before it.
+// A `Peer::signal` after either fence publishes all that the thread has written or seen before it.
+using ptx::fence_release;
 using ptx::fence_system;
 }  // namespace remote
 

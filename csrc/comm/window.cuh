@@ -21,6 +21,13 @@ FERRO_DEVICE Peer peer_of(const Call& call, uint32_t rank) {
   return {own_state(call).directory.windows[rank], control(call).masked[rank]};
 }
 
+// This process's address for a symmetric offset on `rank`, or 0 for ordinary memory.
+FERRO_DEVICE uint64_t resolve(const Call& call, uint32_t rank, uint64_t sym_offset) {
+  if (!sym_offset) return 0;
+  const uint64_t offset = sym_offset & ((1ull << REGION_SHIFT) - 1);
+  return own_state(call).directory.regions[(sym_offset >> REGION_SHIFT) - 1][rank] + offset;
+}
+
 // The lanes of a warp share out the ranks that are not masked.
 template <class Visit>
 FERRO_DEVICE void each_active_rank(const Call& call, Visit visit) {

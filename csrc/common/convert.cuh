@@ -134,13 +134,15 @@ struct Quantized {
   }
 };
 
-// Stores one of the scales of `blocks` blocks. Packed scales are padded to a word with zeros.
-FERRO_DEVICE void store_scale(uint8_t* scales, Quantize format, uint32_t block, uint32_t blocks,
-                              uint32_t scale) {
+// Gives `store` one of the scales of `blocks` blocks, as a word or a byte. Bytes are padded to a
+// word with zeros.
+template <class Store>
+FERRO_DEVICE void store_scale(Quantize format, uint32_t block, uint32_t blocks, uint32_t scale,
+                              Store store) {
   if (format != Quantize::Ue8m0) {
-    if (block < blocks) reinterpret_cast<uint32_t*>(scales)[block] = scale;
+    if (block < blocks) store(scale);
   } else if (block < round_up(blocks, 4)) {
-    scales[block] = block < blocks ? scale : 0;
+    store(uint8_t(block < blocks ? scale : 0));
   }
 }
 
@@ -175,7 +177,9 @@ FERRO_DEVICE uint32_t quantize_in_place(uint8_t* row, uint32_t count, Quantize f
 #pragma unroll
   for (uint32_t i = 0; i < 2; ++i) {
     const uint32_t block = i * 32 + lane() % kBlockLanes * kStepBlocks + lane() / kBlockLanes;
-    store_scale(row + count, format, block, blocks, kept[i]);
+    store_scale(format, block, blocks, kept[i], [&](auto scale) {
+      reinterpret_cast<decltype(scale)*>(row + count)[block] = scale;
+    });
   }
   __syncwarp();
   return format == Quantize::Ue8m0 ? div_ceil(blocks, 4) : blocks;

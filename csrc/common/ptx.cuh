@@ -79,6 +79,31 @@ FERRO_DEVICE uint64_t load_relaxed(uint64_t flag) {
   return value;
 }
 
+// Reads flags that start on 16 bytes. `fence_acquire` then acquires what they publish. Before
+// sm_90 there is no such fence that does not also wait for all stores, so the loads acquire.
+constexpr uint32_t kFlagsAtOnce = 4;
+
+FERRO_DEVICE void load_flags(uint64_t (&values)[kFlagsAtOnce], uint64_t flags) {
+#pragma unroll
+  for (uint32_t i = 0; i < kFlagsAtOnce; i += 2) {
+    asm volatile(
+#if __CUDA_ARCH__ >= 900
+        "ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+#else
+        "ld.acquire.sys.global.v2.u64 {%0, %1}, [%2];"
+#endif
+        : "=l"(values[i]), "=l"(values[i + 1])
+        : "l"(flags + i * 8)
+        : "memory");
+  }
+}
+
+FERRO_DEVICE void fence_acquire() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.acquire.sys;" ::: "memory");
+#endif
+}
+
 FERRO_DEVICE void store_relaxed(uint64_t flag, uint64_t value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
 }
@@ -102,6 +127,15 @@ FERRO_DEVICE uint64_t compare_exchange(uint64_t word, uint64_t expected, uint64_
 
 // A relaxed store after this fence releases all that the thread has seen before it.
 FERRO_DEVICE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+// The same for a thread that acquires nothing by it. It leaves the SM's L1 cache valid.
+FERRO_DEVICE void fence_release() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.release.sys;" ::: "memory");
+#else
+  fence_system();
+#endif
+}
 
 // Increments a counter of this GPU, and returns its value before. The last thread to arrive has
 // seen the work of all, and may publish it.

@@ -35,17 +35,24 @@ FERRO_DEVICE T shfl_from(uint32_t index, T value) {
   return __shfl_sync(kAllLanes, value, index);
 }
 
-FERRO_DEVICE uint32_t inclusive_sum(uint32_t value) {
+// Sums over the lanes up to this one, in each group of `width` lanes. That is a power of two.
+FERRO_DEVICE uint32_t inclusive_sum(uint32_t value, uint32_t width = 32) {
 #pragma unroll
   for (uint32_t distance = 1; distance < 32; distance *= 2) {
+    if (distance == width) break;
     const uint32_t earlier = __shfl_up_sync(kAllLanes, value, distance);
-    if (lane() >= distance) value += earlier;
+    if ((lane() & (width - 1)) >= distance) value += earlier;
   }
   return value;
 }
 
 FERRO_DEVICE uint32_t div_ceil(uint32_t value, uint32_t by) { return (value + by - 1) / by; }
 FERRO_DEVICE uint32_t round_up(uint32_t value, uint32_t to) { return div_ceil(value, to) * to; }
+
+// A quarter of the instructions of `/`, and exact for dividends below 2^21.
+FERRO_DEVICE uint32_t small_div(uint32_t value, uint32_t by) {
+  return (value + 0.5f) * ptx::reciprocal(by);
+}
 
 struct Range {
   uint32_t first, end;

@@ -10,30 +10,33 @@ FERRO_DEVICE T* warp_memory() {
   return reinterpret_cast<T*>(dynamic_shared() + warp() * PREFETCH_BYTES);
 }
 
-FERRO_DEVICE uint4* lane_vector(uint32_t index) {
-  return warp_memory<uint4>() + index * 32 + lane();
-}
-
 // For each item in turn, `request(load)` calls `load(v, wanted, address)` for each of its vectors,
-// and later `use(vectors)` gets them. Those that were not wanted hold stale bytes.
+// and later `use(vectors)` gets them. Those that were not wanted hold stale bytes. Half of the
+// warp's memory fills while the other half is used.
 template <uint32_t kVectors, class Request, class Use>
 FERRO_DEVICE void cp_async_pipeline(uint32_t items, Request request, Use use) {
-  constexpr uint32_t kStages = PREFETCH_BYTES / (kVectors * kWarpBytes);
-  const auto stage = [](uint32_t item) { return lane_vector(item % kStages * kVectors); };
+  constexpr uint32_t kStages = PREFETCH_BYTES / (kVectors * kWarpBytes), kHalf = kStages / 2;
+  uint4* const lane_memory = warp_memory<uint4>() + lane();
+  const auto stage = [&](uint32_t item) { return lane_memory + item % kStages * kVectors * 32; };
+  uint32_t requested = 0, used = 0;
 #pragma unroll 1
-  for (uint32_t step = 0; step < items + kStages - 1; ++step) {
-    if (step < items) {
+  for (uint32_t end = kHalf; used < items; end += kHalf) {
+    const uint32_t awaited = requested;
+#pragma unroll 1
+    for (; requested < min(end, items); ++requested) {
       request([&](uint32_t v, bool wanted, uint64_t from) {
-        ptx::load_vector_async_if(wanted, stage(step) + v * 32, from, ptx::evict_first());
+        ptx::load_vector_async_if(wanted, stage(requested) + v * 32, from, ptx::evict_first());
       });
     }
     ptx::commit_async_loads();
-    if (step < kStages - 1) continue;
-    ptx::wait_async_loads_but<kStages - 1>();
-    uint4 vectors[kVectors];
+    ptx::wait_async_loads_but<1>();
+#pragma unroll 1
+    for (; used < awaited; ++used) {
+      uint4 vectors[kVectors];
 #pragma unroll
-    for (uint32_t v = 0; v < kVectors; ++v) vectors[v] = stage(step + 1)[v * 32];
-    use(vectors);
+      for (uint32_t v = 0; v < kVectors; ++v) vectors[v] = stage(used)[v * 32];
+      use(vectors);
+    }
   }
 }
 

@@ -12,7 +12,7 @@
 // for an earlier job. So the call completes if any one block of each rank runs.
 //
 // No rank touches another's tensors, so there is no closing barrier. A call's mailboxes are free by
-// the rule of low_latency/protocol.cuh, since every rank waits for every opening.
+// the rule of low_latency/context.cuh, since every rank waits for every opening.
 #include "comm/last_block.cuh"
 #include "internode/opening.cuh"
 #include "internode/schedule.cuh"

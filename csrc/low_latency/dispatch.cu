@@ -1,31 +1,34 @@
-// Dispatch in one kernel, routing included. The source rank sends lists of slots and stages its
-// tokens. The receiver's warps are dealt out among the source ranks, and the warps of one source
-// take turns at its list. A token is pulled once, however many of the receiver's experts it names.
-#include "low_latency/routing.cuh"
+// Dispatch in one kernel, routing included. The source rank sends lists of slots, and stages or
+// pushes its tokens. The receiver's workers share the groups of all lists evenly. A token crosses
+// to a rank once, however many of that rank's experts it names.
 #include "low_latency/run.cuh"
 #include "low_latency/staging.cuh"
 
 namespace ferro_ep {
 
-// In each warp's shared memory, by local expert: the slots from all ranks, and the first row of
-// those from the warp's source.
-FERRO_DEVICE uint32_t* totals() { return warp_memory<uint32_t>(); }
-FERRO_DEVICE uint32_t* first_rows() { return totals() + LL_MAX_EXPERTS; }
+// This rank's rows, in the block's shared memory.
+struct RowLayout {
+  uint32_t rows, expert_starts[LL_MAX_EXPERTS];
+};
 
-// The grid zeroes the padding rows and their weights.
-static __device__ __noinline__ void pad(const Call& call) {
+FERRO_DEVICE RowLayout& row_layout() { return *reinterpret_cast<RowLayout*>(CountSums::end()); }
+
+// The workers zero the padding rows and their weights.
+static __device__ __noinline__ void pad(const Call& call, uint32_t worker) {
   const PlanRef& plan = call.plan;
   if (!plan.local_experts) return;
-  const uint32_t helpers = max(small_div(Workers{}.count(), plan.local_experts), 1u);
-  const WorkPartition partition({}, blockIdx.x, plan.local_experts, helpers);
-  partition.each_tile([&](uint32_t expert) {
-    const uint32_t start = first_rows()[expert], count = totals()[expert];
-    const Range rows =
-        Range{start + count, start + aligned_count(plan, count)}.part(partition.run.first, helpers);
+  const uint32_t workers = call.ll_schedule.workers;
+  const uint32_t helpers = max(small_div(workers, plan.local_experts), 1u);
+#pragma unroll 1
+  for (uint32_t job = worker; job < plan.local_experts * helpers; job += workers) {
+    const uint32_t expert = small_div(job, helpers), start = row_layout().expert_starts[expert];
+    const uint32_t count = CountSums(call).totals()[kFirstExpert + expert];
+    const Range rows = Range{start + count, start + aligned_count(plan, count)}.part(
+        job - expert * helpers, helpers);
     each_lane(rows.end - rows.first,
               [&](uint32_t i) { at<float>(plan.row_weights)[rows.first + i] = 0; });
     zero_rows(call, rows);
-  });
+  }
 }
 
 static __device__ __noinline__ void fail_as_masked(const Call& call, uint64_t epoch) {
@@ -33,23 +36,19 @@ static __device__ __noinline__ void fail_as_masked(const Call& call, uint64_t ep
   record_no_rows(call);
 }
 
-static __device__ __noinline__ void report_first_bad_slot(const Call& call, uint64_t epoch,
-                                                          uint32_t lane_slot) {
-  const uint32_t slot = __reduce_min_sync(kAllLanes, lane_slot);
-  if (lane() == 0) report_bad_slot(call, epoch, slot);
-}
-
 // `kScalar` matters only if it `kQuantizes`.
 template <bool kQuantizes, Scalar kScalar = Scalar::Bf16>
 class LowLatencyDispatch {
  public:
+  static constexpr bool kHasSlices = false;
+
   FERRO_DEVICE LowLatencyDispatch(const Call& call, const LowLatencyCtx& ctx)
-      : call_(call), ctx_(ctx) {}
+      : call_(call), ctx_(ctx), sums_(call) {}
 
   uint64_t remote_bytes = 0;
 
   FERRO_DEVICE static void fail(const Call& call) {
-    if (LowLatencyCtx::is_reporter()) record_no_rows(call);
+    if (blockIdx.x == 0 && warp() == 0) record_no_rows(call);
   }
 
   FERRO_DEVICE bool is_ready() const { return true; }
@@ -57,163 +56,177 @@ class LowLatencyDispatch {
     return i < HEADER_FIELDS ? call_.header.fields[i] : 0;
   }
 
-  // The last blocks write the lists and the first ones stage the tokens. In one block, the tokens'
-  // loads would delay those of the ids.
-  FERRO_DEVICE void send(uint32_t part) const {
+  // The first workers stage the tokens. The last ones write the lists, and stage any given scales.
+  FERRO_DEVICE void send(uint32_t worker, Range tiles) {
+    const LowLatencySchedule& schedule = call_.ll_schedule;
+    const Staging<kQuantizes, kScalar> staging{call_, ctx_};
+    if (const uint32_t first = schedule.workers - 1 - worker; first < schedule.listers) {
+      uint32_t job = first;
 #pragma unroll 1
-    for (uint32_t rank = (gridDim.x - 1 - part) * warps() + uniform_warp(); rank < call_.ranks;
-         rank += Workers{}.count()) {
-      const uint32_t bad = RecvListWriter(ctx_, rank).send();
-      if (ballot(bad != kNone) && part == blockIdx.x) {
-        report_first_bad_slot(call_, ctx_.epoch(), bad);
+      for (; job < schedule.list_jobs; job += schedule.listers) list(job);
+      if (!kQuantizes && field(call_, FIELD_SCALE_BYTES)) {
+#pragma unroll 1
+        for (job -= schedule.list_jobs; job < call_.header.tokens; job += schedule.listers)
+          staging.send_scales(job);
       }
     }
-    if (part < call_.staging_blocks)
-      Staging<kQuantizes, kScalar>{call_, ctx_}.send({call_.staging_blocks}, part);
+    const WorkPartition partition(call_, worker, call_.header.tokens);
+    partition.each_tile(tiles, [&](uint32_t tile) { staging.send(tile, partition.run); });
   }
 
-  // Gives this warp a source, and its turn among that source's warps.
   FERRO_DEVICE void prepare() {
-    // Short lists leave their last turns idle, so each warp's turns start in another block.
-    const uint32_t skewed = blockIdx.x + uniform_warp();
-    const uint32_t worker = Workers{}.index(skewed - small_div(skewed, gridDim.x) * gridDim.x);
-    turns_ = max(small_div(Workers{}.count(), call_.ranks), 1u);
-    source_ = small_div(worker, turns_);
-    turn_ = worker - source_ * turns_;
-    if (source_ >= call_.ranks) source_ = call_.rank, turn_ = call_.layout.ll_buffers.slots;
-    source_ = ptx::opt_barrier(source_), turn_ = ptx::opt_barrier(turn_);
+    if (ctx_.sends()) clear_unrouted_slots(ctx_);
+    if (ctx_.is_reporter()) generation_ = ptx::opt_barrier(control(call_).generation);
   }
 
-  FERRO_DEVICE void receive() {
+  FERRO_DEVICE void receive(Range) {
+    sums_.add_up(ctx_);
+    const uint32_t groups = sums_.totals()[kGroups];
+    uint32_t job = ctx_.worker();
+    Arrival arrival;
+    if (ctx_.signals()) {
+      lay_out();
+    } else if (job < groups) {
+      arrival = find(job);
+    }
+    __syncthreads();
+    if (ctx_.signals()) return ctx_.is_reporter() ? record() : void();
+
+    const bool fits = ballot(row_layout().rows <= call_.header.capacity_rows);
+    bool has_pulled = false;
 #pragma unroll 1
-    for (uint32_t source = source_; source < call_.ranks; source += Workers{}.count()) take(source);
+    for (; fits && job < groups; arrival = find(job)) {
+      has_pulled |= deliver(arrival);
+      if ((job += call_.ll_schedule.workers) >= groups) break;
+    }
 
     // A rank that stalls after its wait can be masked, and the buffer that it pulls from is reused
-    // four calls later. So each warp looks again once it has stored, and hence received, all that
-    // it pulled. The answer is on its way while the warp finishes.
-    if (call_.masks_missing) remote::fence_system();
-    const bool was_masked = is_masked_by_peers(call_);
-
-    if (const bool pads = call_.plan.alignment != 1; pads || ctx_.is_reporter()) {
-      each_lane(call_.plan.local_experts, [&](uint32_t expert) { first_rows()[expert] = 0; });
-      const uint32_t rows = lay_out(ctx_.is_reporter());
-      if (ctx_.is_reporter()) record(rows);
-      if (pads && rows <= call_.header.capacity_rows) pad(call_);
-    }
+    // four calls later. So a warp looks again once it has stored, and hence received, all that it
+    // pulled. The answer is on its way while the warp finishes.
+    if (has_pulled && call_.masks_missing) remote::fence_system();
+    const bool was_masked = has_pulled && is_masked_by_peers(call_);
+    if (!call_.plan.expert_major) clear_unused_ids(fits ? groups : 0);
+    if (call_.plan.alignment != 1 && fits) pad(call_, ctx_.worker());
     if (ballot(was_masked)) fail_as_masked(call_, ctx_.epoch());
   }
 
  private:
-  // Adds each expert's start to `first_rows`, and returns the rows that this rank needs.
-  FERRO_DEVICE uint32_t lay_out(bool records) const {
-    const PlanRef& plan = call_.plan;
-    const uint32_t rows =
-        lay_out_experts(plan, plan.local_experts, totals(), first_rows(), records);
-    __syncwarp();
-    return rows;
+  // A group, with a lane for each of its slots.
+  struct Arrival {
+    uint32_t group, source;
+    uint4 listed;
+  };
+
+  FERRO_DEVICE uint32_t token_bytes() const {
+    return field(call_, FIELD_ROW_BYTES) + field(call_, FIELD_SCALE_BYTES);
   }
 
-  // A warp delivers the tokens of one source whose groups start at its turns in the list.
-  FERRO_DEVICE void take(uint32_t source) {
-    const RecvEntry* listed = at<RecvEntry>(call_.window + RecvList(ctx_, source).entries);
-    const auto fetch = [&](uint32_t first) {
-      return load_vector(listed + min(first + lane(), call_.layout.ll_buffers.slots - 1));
-    };
-    RecvEntry next = fetch(turn_);
-    // A masked source has no entries, so the mask need not be loaded.
-    const Peer peer(own_state(call_).directory.windows[source], 0);
-    const Range entries = count(source);
+  FERRO_DEVICE void list(uint32_t job) {
+    const LowLatencySchedule& schedule = call_.ll_schedule;
+    const uint32_t piece = divide(job, schedule.ranks);
+    const Range tokens = Range{0, call_.header.tokens}.step(piece, schedule.list_tokens);
+    const uint32_t groups = ListWriter(ctx_, job - piece * call_.ranks, tokens).send();
+    if (schedule.pushes && lane() == 0) remote_bytes += uint64_t(groups) * token_bytes();
+  }
 
-    // The first token is on its way while the warp works out where it goes.
-    bool laid_out = false;
-    const auto fits = [&] {
-      return laid_out || (laid_out = lay_out(false) <= call_.header.capacity_rows);
-    };
-#pragma unroll 1
-    for (uint32_t first = turn_; entries.first + first < entries.end; first += turns_) {
-      const RecvEntry entry = next;
-      next = fetch(first + turns_);
-      if (!(ballot(entry.flags & SLOT_FIRST) & 1)) continue;
-      if (!deliver(source, peer, entry, entries.first + first + lane(), fits)) break;
+  // The signaller fills `row_layout`.
+  FERRO_DEVICE void lay_out() const {
+    const PlanRef& plan = call_.plan;
+    uint32_t* starts = row_layout().expert_starts;
+    uint32_t rows = 0;
+    if (plan.expert_major || ctx_.is_reporter()) {
+      each_lane(plan.local_experts, [&](uint32_t expert) { starts[expert] = 0; });
+      rows = lay_out_experts(plan, plan.local_experts, sums_.totals() + kFirstExpert, starts,
+                             ctx_.is_reporter());
     }
-    __syncwarp();
+    if (lane() == 0) row_layout().rows = plan.expert_major ? rows : sums_.totals()[kGroups];
   }
 
   // The reporting warp writes the plan's summary.
-  FERRO_DEVICE void record(uint32_t rows) const {
-    uint32_t entries = 0;
-    each_lane(call_.plan.local_experts, [&](uint32_t expert) { entries += totals()[expert]; });
-    at<Source>(call_.plan.sources)[call_.ranks].first_entry = __reduce_add_sync(kAllLanes, entries);
+  FERRO_DEVICE void record() const {
+    const uint32_t *totals = sums_.totals(), rows = row_layout().rows;
+    at<Source>(call_.plan.sources)[call_.ranks].first_entry = totals[kEntries];
     const uint32_t capacity = call_.header.capacity_rows, overflow = rows - min(rows, capacity);
-    const uint32_t mask =
-        digest(call_, [](uint32_t rank) { return LowLatencyCtx::active_masks()[rank] + 1; });
-    record_outcome(call_, {ctx_.epoch(), generation_, mask}, rows, overflow, totals());
+    const uint32_t mask = digest(call_, [](uint32_t rank) { return !is_active(rank); });
+    record_outcome(call_, {ctx_.epoch(), generation_, mask}, rows, overflow, totals + kFirstExpert);
     if (overflow && lane() == 0)
       report(call_, ctx_.epoch(), Fault::Overflow, call_.rank, rows, capacity);
   }
 
-  // A warp sums the counts of all sources into `totals`, and of those before `source` into
-  // `first_rows`. Returns where that source's entries go in the plan.
-  FERRO_DEVICE Range count(uint32_t source) const {
-    const uint32_t* counts = at<uint32_t>(call_.window + RecvList(ctx_, 0).counts);
-    uint32_t earlier = 0, own = 0;
-    each_lane(call_.plan.local_experts, [&](uint32_t expert) {
-      uint32_t before = 0, total = 0;
-      const uint32_t counted = counts[source * LL_MAX_EXPERTS + expert];
-#pragma unroll 1
-      for (uint32_t first = 0; first < call_.ranks; first += LL_RANK_STEP) {
-        const uint32_t* column = counts + first * LL_MAX_EXPERTS + expert;
-#pragma unroll
-        for (uint32_t i = 0; i < LL_RANK_STEP; ++i) {
-          if (i == source - first) before = total;
-          total += column[i * LL_MAX_EXPERTS] & LowLatencyCtx::active_masks()[first + i];
-        }
-      }
-      own += counted & LowLatencyCtx::active_masks()[source];
-      first_rows()[expert] = before;
-      totals()[expert] = total;
-      earlier += before;
-    });
-    earlier = __reduce_add_sync(kAllLanes, earlier);
-    return {earlier, earlier + __reduce_add_sync(kAllLanes, own)};
+  // Each rank starts with its own list, so that they do not all pull from one source at a time.
+  FERRO_DEVICE Arrival find(uint32_t job) const {
+    const uint32_t topk = call_.plan.topk, turn = sums_.before(call_.rank)[kGroups] + job;
+    const uint32_t group = min(turn, turn - sums_.totals()[kGroups]);
+    const uint32_t source = sums_.source_of(group);
+    const uint4* list = at<uint4>(call_.window + list_offset(ctx_, source));
+    const uint32_t first = (group - sums_.before(source)[kGroups]) * topk;
+    return {group, source, load_vector(list + first + min(lane(), topk - 1))};
   }
 
-  // A warp copies a token to the rows of the group that starts in its first lane, if all rows fit.
-  template <class Fits>
-  FERRO_DEVICE bool deliver(uint32_t source, Peer peer, RecvEntry entry, uint32_t index,
-                            Fits fits) {
-    const uint32_t last = lowest(ballot(entry.flags & SLOT_LAST));
-    const uint32_t cell = ctx_.token_cell(shfl_from(0, entry.token));
+  // A worker copies a group's token to its rows. Returns whether it came from another rank's cell.
+  FERRO_DEVICE bool deliver(const Arrival& arrival) {
+    const PlanRef& plan = call_.plan;
+    const uint32_t source = arrival.source, *before = sums_.before(source);
+    const ListedSlot mine = bit_cast<ListedSlot>(arrival.listed);
+    const uint32_t last = lowest(ballot(mine.flags & SLOT_LAST));
+    const uint32_t token = shfl_from(0, uint32_t(mine.token));
+    const bool is_pushed = ballot(mine.is_pushed) & 1, pulls = !is_pushed && source != call_.rank;
+    const Peer holder = block_state().peers[is_pushed ? call_.rank : source];
+    const uint32_t cell = is_pushed ? ctx_.pushed_cell(source, token) : ctx_.token_cell(token);
+
+    const uint32_t copies = plan.expert_major ? last + 1 : 1;
+    uint32_t row = arrival.group;
 #pragma unroll 1
     for (uint32_t part = 0; part < TokenFragment::count(call_); ++part) {
       TokenFragment fragment;
-      fragment.load(call_, peer, cell, part);
-      if (!fits()) return false;
-      if (part == 0 && lane() <= last) entry.row += first_rows()[entry.expert_or_rank];
-#pragma unroll 1
-      for (uint32_t i = 0; i <= last; ++i)
-        fragment.store_vectors(call_, shfl_from(i, entry.row), part);
+      fragment.load(call_, holder, cell, part);
+      // The warp writes the plan's tables while the token is on its way.
+      if (part == 0 && lane() <= last) {
+        if (plan.expert_major) {
+          row = row_layout().expert_starts[mine.expert] + before[kFirstExpert + mine.expert] +
+                mine.ordinal;
+        }
+        record_entry(call_, before[kEntries] + mine.entry,
+                     {token, row, mine.weight, mine.expert, mine.slot, mine.flags}, source);
+        if (source == call_.rank) at<SendSlot>(plan.slots)[token * plan.topk + mine.slot].row = row;
+      }
       const Scales& scales = call_.row_scales;
-      const uint64_t own_scales = row_at(scales.address + entry.expert_or_rank * scales.group_gap,
-                                         entry.row, scales.row_stride);
+      const uint64_t own_scales =
+          row_at(scales.address + mine.expert * scales.group_gap, row, scales.row_stride);
 #pragma unroll 1
-      for (uint32_t i = 0; i <= last; ++i)
+      for (uint32_t i = 0; i < copies; ++i) fragment.store_vectors(call_, shfl_from(i, row), part);
+#pragma unroll 1
+      for (uint32_t i = 0; i < copies; ++i)
         fragment.store_scales(call_, shfl_from(i, own_scales), part);
     }
-    if (lane() > last) return true;
-    record_entry(call_, index, entry, source);
-    if (source == call_.rank) {
-      at<SendSlot>(call_.plan.slots)[entry.token * call_.plan.topk + entry.slot].row = entry.row;
-    } else if (lane() == 0) {
-      remote_bytes += field(call_, FIELD_ROW_BYTES) + field(call_, FIELD_SCALE_BYTES);
+    if (!plan.expert_major) clear_other_slots(row, lane() <= last ? 1u << mine.slot : 0);
+    if (pulls && lane() == 0) remote_bytes += token_bytes();
+    return pulls;
+  }
+
+  // Gives the slots of a compact row that name other ranks the id -1 and the weight 0.
+  FERRO_DEVICE void clear_other_slots(uint32_t row, uint32_t lane_slot_bit) const {
+    const PlanRef& plan = call_.plan;
+    if (is_among(__reduce_add_sync(kAllLanes, lane_slot_bit)) || lane() >= plan.topk) return;
+    at<int32_t>(plan.row_ids)[row * plan.topk + lane()] = -1;
+    at<float>(plan.row_weights)[row * plan.topk + lane()] = 0;
+  }
+
+  // The workers give the compact rows that are not in use the id -1.
+  FERRO_DEVICE void clear_unused_ids(uint32_t rows) const {
+    const PlanRef& plan = call_.plan;
+    const uint32_t first = rows * plan.topk;
+#pragma unroll 1
+    for (uint32_t i = first + ctx_.worker() * 32 + lane(); i < plan.budget * plan.topk;
+         i += call_.ll_schedule.workers * 32) {
+      at<int32_t>(plan.row_ids)[i] = -1;
     }
-    return true;
   }
 
   const Call& call_;
   const LowLatencyCtx& ctx_;
-  const uint32_t generation_ = control(call_).generation;
-  uint32_t source_, turn_, turns_;
+  const CountSums sums_;
+  uint32_t generation_ = 0;
 };
 
 FERRO_LL_KERNEL(ll_dispatch, LowLatencyDispatch<false>)

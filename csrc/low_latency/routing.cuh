@@ -1,159 +1,162 @@
-// Routing in the low-latency protocol. For each receiver, one warp of the source rank lists the
-// slots that name it, numbers them within their experts, and sends the list and its counts. The
-// receiver then finds a slot's row by a sum over the ranks' counts.
+// Routing in the low-latency protocol. The source rank sends each receiver a list of the slots that
+// name it, numbered within their experts, and the counts of that list. The receiver then finds a
+// slot's row by a sum over the ranks' counts.
 #pragma once
-#include "copy/prefetch.cuh"
-#include "low_latency/protocol.cuh"
+#include "low_latency/context.cuh"
 #include "routing/expert_map.cuh"
 #include "routing/ids.cuh"
 #include "routing/plan.cuh"
 
 namespace ferro_ep {
 
-// The offsets, in a receiver's window, of what one source rank sends it.
-struct RecvList {
-  uint32_t entries;  // RecvEntry[]
-  uint32_t counts;   // u32 for each of the receiver's experts
-
-  FERRO_DEVICE RecvList(const LowLatencyCtx& ctx, uint32_t source) {
-    const LowLatencyLayout& ll_buffers = ctx.call.layout.ll_buffers;
-    entries = ctx.in_buffer(ll_buffers.entries + source * ll_buffers.slots * sizeof(RecvEntry));
-    counts = ctx.in_buffer(ll_buffers.counts + source * LL_MAX_EXPERTS * sizeof(uint32_t));
-  }
+// One slot in a list. Group g starts at g * topk, so that it is found without a search.
+struct alignas(16) ListedSlot {
+  uint32_t token : LL_TOKEN_BITS;
+  uint32_t is_pushed : 1;
+  uint32_t entry : 31 - LL_TOKEN_BITS;  // among those of the list
+  uint32_t ordinal;                     // among its expert's slots in the list
+  float weight;
+  uint16_t expert;  // local
+  uint8_t slot, flags;
 };
 
-// A warp writes one receiver's list, and records those slots in this rank's plan. It cannot know
-// their rows, so the throughput protocol must first complete such a plan: see `IdsKind::OfPlan`.
-class RecvListWriter {
- public:
-  FERRO_DEVICE RecvListWriter(const LowLatencyCtx& ctx, uint32_t rank)
-      : ctx_(ctx), call_(ctx.call), rank_(rank), topk_(call_.plan.topk) {}
+static_assert(sizeof(ListedSlot) == sizeof(RecvEntry) && MAX_TOPK << 2 * LL_TOKEN_BITS <= 1u << 31);
 
-  // Returns a lane's first slot with a bad id, or `kNone`.
+// The columns of a list's counts. The last is followed by those of the other local experts.
+enum CountColumn : uint32_t { kGroups, kEntries, kFirstExpert };
+
+// The offset, in a receiver's window, of the list that `source` sends it.
+FERRO_DEVICE uint32_t list_offset(const LowLatencyCtx& ctx, uint32_t source) {
+  const LowLatencyLayout& ll_buffers = ctx.call.layout.ll_buffers;
+  return ctx.in_buffer(ll_buffers.lists + source * ll_buffers.slots * sizeof(ListedSlot));
+}
+
+// An expert id of either width, read without a branch so that several loads can be in flight.
+class GivenId {
+ public:
+  FERRO_DEVICE GivenId(const Call& call, uint32_t index, bool exists) {
+    const uint32_t wide = call.ids_kind == IdsKind::I64;
+    const uint64_t address = call.ids + (index * 4 << wide);
+    low_ = ptx::load_word_if(exists, address, kNone);
+    high_ = ptx::load_word_if(exists && wide, address + 4, 0);
+  }
+
+  // `kNone` if it needs more than 32 bits.
+  FERRO_DEVICE uint32_t value() const { return high_ ? kNone : low_; }
+
+ private:
+  uint32_t low_, high_;
+};
+
+// A worker writes what a range of tokens adds to one receiver's list, and records those slots in
+// this rank's plan. It cannot know their rows, so the throughput protocol must first complete such
+// a plan: see `IdsKind::OfPlan`.
+class ListWriter {
+ public:
+  FERRO_DEVICE ListWriter(const LowLatencyCtx& ctx, uint32_t rank, Range tokens)
+      : ctx_(ctx), call_(ctx.call), rank_(rank), tokens_(tokens) {}
+
+  // The writer of the last tokens also sends the counts. It returns the groups that it has thereby
+  // announced to another rank, and the others return 0.
   FERRO_DEVICE uint32_t send() {
-    const uint32_t slots = call_.header.tokens * topk_;
-    const uint32_t batch_slots = small_div(kSteps * 32, topk_) * topk_;
+    const uint32_t topk = call_.plan.topk, step = call_.ll_schedule.warp_tokens;
+    Choice choice = choose(tokens_.first);
     const ExpertMap map(call_);
     first_expert_ = map.first_expert(rank_);
     experts_ = map.local_experts(rank_);
-    each_lane(experts_, [&](uint32_t expert) { counts()[expert] = 0; });
-
-    // One batch is fetched while the one before is listed.
-    uint32_t first = 0, chosen = 0;
-#pragma unroll 1
-    do {
-      const Range batch{first, min(first + batch_slots, slots)};
-      const Choices choices(call_, batch);
-      if (ballot(ctx_.is_poisoned())) return kNone;
-      list(chosen);
-      chosen = choose(batch, choices);
-      first += batch_slots;
-    } while (first < slots || chosen);
-
-    const Peer peer = ctx_.peer(rank_);
-    const uint32_t offset = RecvList(ctx_, call_.rank).counts;
-    each_lane(experts_, [&](uint32_t expert) { peer.put(offset, expert, counts()[expert]); });
+    each_lane(experts_, [&](uint32_t expert) { counts()[kFirstExpert + expert] = 0; });
     __syncwarp();
-    return first_bad_slot_;
+    if (tokens_.first) count_earlier_tokens();
+    if (ballot(ctx_.is_poisoned())) return 0;
+    peer_ = ctx_.peer(rank_);
+
+    const uint32_t position = divide(lane(), call_.ll_schedule.topk),
+                   slot = lane() - position * topk;
+#pragma unroll 1
+    for (uint32_t first = tokens_.first;; choice = choose(first)) {
+      list(choice, first + position, slot);
+      if ((first += step) >= tokens_.end) break;
+    }
+    if (tokens_.end != call_.header.tokens) return 0;
+
+    const uint32_t columns = kFirstExpert + experts_;
+    const uint32_t offset = ctx_.in_buffer(call_.layout.ll_buffers.counts);
+    each_lane(columns, [&](uint32_t column) {
+      const uint32_t size = column == kGroups ? groups_ : entries_;
+      peer_.put(offset, call_.rank * columns + column,
+                column < kFirstExpert ? size : counts()[column]);
+    });
+    __syncwarp();
+    return rank_ != call_.rank && peer_.is_mapped() ? groups_ : 0;
   }
 
  private:
-  static constexpr uint32_t kSteps = 4;
-
-  // A lane's slots of a batch.
-  struct Choices {
-    uint32_t low[kSteps], high[kSteps], weights[kSteps];
-
-    FERRO_DEVICE Choices(const Call& call, Range batch) {
-      const bool wide = call.ids_kind == IdsKind::I64;
-      const uint32_t index = batch.first + lane();
-#pragma unroll
-      for (uint32_t step = 0; step < kSteps; ++step) {
-        const bool inside = index + step * 32 < batch.end;
-        const uint64_t id = call.ids + ((index + step * 32) * 4 << wide);
-        low[step] = ptx::load_word_if(inside, id, kNone);
-        high[step] = ptx::load_word_if(inside && wide, id + 4, 0);
-        weights[step] =
-            ptx::load_word_if(inside && call.weights, call.weights + index * 4 + step * kLineBytes,
-                              __float_as_uint(1));
-      }
-    }
-  };
-
-  // A slot that names the rank.
-  struct __align__(16) Chosen {
-    uint32_t index, expert;
-    float weight;
+  // A lane's slot among those of as many tokens as the warp holds.
+  struct Choice {
+    uint32_t index;
+    GivenId id;
+    uint32_t weight;
   };
 
   FERRO_DEVICE static uint32_t* counts() { return warp_memory<uint32_t>(); }
-  FERRO_DEVICE static Chosen* shortlist() {
-    return reinterpret_cast<Chosen*>(counts() + LL_MAX_EXPERTS);
+
+  FERRO_DEVICE Choice choose(uint32_t first_token) const {
+    const uint32_t topk = call_.plan.topk, index = first_token * topk + lane();
+    const bool exists =
+        index < min(first_token + call_.ll_schedule.warp_tokens, tokens_.end) * topk;
+    const uint32_t weight =
+        ptx::load_word_if(exists && call_.weights, call_.weights + index * 4, __float_as_uint(1));
+    return {index, GivenId(call_, index, exists), weight};
   }
 
-  // Writes the batch's slots that name the receiver to the shortlist, and returns how many they
-  // are.
-  FERRO_DEVICE uint32_t choose(Range batch, const Choices& choices) {
-    uint32_t chosen = 0;
-    bool all_routed = true;
+  // Counts what the other writers list before this one, with a lane for each token. That is quicker
+  // than waiting for them.
+  FERRO_DEVICE void count_earlier_tokens() {
+    constexpr uint32_t kInFlight = 8;
+    const uint32_t topk = call_.plan.topk;
+    each_lane(tokens_.first, [&](uint32_t token) {
+      const uint32_t before = entries_;
+#pragma unroll 1
+      for (uint32_t first = 0; first < topk; first += kInFlight) {
+        uint32_t experts[kInFlight];
 #pragma unroll
-    for (uint32_t step = 0; step < kSteps; ++step) {
-      const uint32_t index = batch.first + step * 32 + lane();
-      const uint32_t id = choices.high[step] ? kNone : choices.low[step],
-                     expert = id - first_expert_;
-      const uint32_t lanes = ballot(expert < experts_);
-      if (expert < experts_) {
-        shortlist()[chosen + __popc(lanes & lanes_below(lane()))] = {
-            index, expert, __uint_as_float(choices.weights[step])};
+        for (uint32_t i = 0; i < kInFlight; ++i) {
+          const GivenId id(call_, token * topk + first + i, first + i < topk);
+          experts[i] = id.value() - first_expert_;
+        }
+#pragma unroll
+        for (const uint32_t expert : experts) {
+          if (expert < experts_) atomicAdd(counts() + kFirstExpert + expert, 1), ++entries_;
+        }
       }
-      chosen += __popc(lanes);
-      all_routed &= id < call_.plan.experts || index >= batch.end;
+      groups_ += entries_ != before;
+    });
+    groups_ = __reduce_add_sync(kAllLanes, groups_);
+    entries_ = __reduce_add_sync(kAllLanes, entries_);
+    __syncwarp();
+  }
+
+  FERRO_DEVICE void list(const Choice& choice, uint32_t token, uint32_t slot) {
+    const uint32_t topk = call_.plan.topk, id = choice.id.value(), expert = id - first_expert_;
+    const uint32_t named = ballot(expert < experts_), below = lanes_below(lane());
+    const uint32_t group = named & lanes_through(topk - 1) << (lane() - slot);
+    const uint32_t leaders = ballot(is_among(named) && group >> lane() == 1);
+    if (is_among(named)) {
+      const uint8_t flags = group_flags(group);
+      const uint32_t same = __match_any_sync(named, expert);
+      const uint32_t ordinal = counts()[kFirstExpert + expert] + __popc(same & below);
+      __syncwarp(named);
+      if (lane() == highest(same)) counts()[kFirstExpert + expert] = ordinal + 1;
+      const uint32_t start = (groups_ + __popc(leaders & below)) * topk;
+      const float weight = __uint_as_float(choice.weight);
+      peer_.put_vector(list_offset(ctx_, call_.rank), start + __popc(group & below),
+                       ListedSlot{token, call_.ll_schedule.pushes, entries_ + __popc(named & below),
+                                  ordinal, weight, uint16_t(expert), uint8_t(slot), flags});
+      record(choice.index, {0, 0, weight, uint16_t(id), uint8_t(rank_), flags});
     }
     __syncwarp();
-    if (rank_ == call_.rank && ballot(!all_routed)) {
-      first_bad_slot_ = min(first_bad_slot_, record_unrouted(call_, batch));
-    }
-    return chosen;
-  }
-
-  // Clears the slots that name no expert, and returns this lane's first with an id other than -1.
-  static __device__ __noinline__ uint32_t record_unrouted(const Call& call, Range batch) {
-    uint32_t bad = kNone;
-    each_lane(batch.end - batch.first, [&](uint32_t i) {
-      const int64_t id = given_expert_id(call, batch.first + i);
-      if (uint64_t(id) < call.plan.experts) return;
-      at<SendSlot>(call.plan.slots)[batch.first + i] = {};
-      if (id != -1) bad = min(bad, batch.first + i);
-    });
-    return bad;
-  }
-
-  // Sends the shortlist's slots, each with its ordinal among those of its expert.
-  FERRO_DEVICE void list(uint32_t chosen) {
-#pragma unroll 1
-    for (uint32_t position = lane(); position - lane() < chosen; position += 32) {
-      const Peer peer = ctx_.peer(rank_);
-      const uint32_t lanes = ballot(position < chosen);
-      if (position < chosen) {
-        const Chosen mine = shortlist()[position];
-        const uint32_t token = small_div(mine.index, topk_), start = token * topk_;
-        const bool first = position == 0 || shortlist()[position - 1].index < start;
-        const bool last =
-            position + 1 == chosen || shortlist()[position + 1].index >= start + topk_;
-        const uint8_t flags = SLOT_ROUTED | (first ? SLOT_FIRST : 0) | (last ? SLOT_LAST : 0);
-        const uint32_t same = __match_any_sync(lanes, mine.expert);
-        const uint32_t ordinal = counts()[mine.expert] + __popc(same & lanes_below(lane()));
-        __syncwarp(lanes);
-        if (lane() == highest(same)) counts()[mine.expert] = ordinal + 1;
-        record(mine.index,
-               {0, 0, mine.weight, uint16_t(first_expert_ + mine.expert), uint8_t(rank_), flags});
-        peer.put_vector(RecvList(ctx_, call_.rank).entries, entries_ + position,
-                        RecvEntry{token, ordinal, mine.weight, uint16_t(mine.expert),
-                                  uint8_t(mine.index - start), flags});
-      }
-      __syncwarp();
-    }
-    entries_ += chosen;
+    groups_ += __popc(leaders);
+    entries_ += __popc(named);
   }
 
   // Writes only the slot's last 8 bytes. When a part is sent twice, another block may already have
@@ -165,8 +168,87 @@ class RecvListWriter {
 
   const LowLatencyCtx& ctx_;
   const Call& call_;
-  const uint32_t rank_, topk_;
-  uint32_t first_expert_, experts_, entries_ = 0, first_bad_slot_ = kNone;
+  const uint32_t rank_;
+  const Range tokens_;
+  Peer peer_;
+  uint32_t first_expert_, experts_, groups_ = 0, entries_ = 0;
+};
+
+// The grid clears the plan's slots that name no expert, and reports the first bad id.
+FERRO_DEVICE void clear_unrouted_slots(const LowLatencyCtx& ctx) {
+  const Call& call = ctx.call;
+  const auto is_bad = [&](int64_t id) { return id < -1 || id >= call.plan.experts; };
+  const uint32_t slots = call.header.tokens * call.plan.topk;
+  uint32_t bad = kNone;
+  // The last warps go first, since the first ones set and poll flags.
+#pragma unroll 1
+  for (uint32_t slot = (blockDim.x - 1 - threadIdx.x) + blockIdx.x * blockDim.x; slot < slots;
+       slot += grid_threads()) {
+    const int64_t id = given_expert_id(call, slot);
+    if (uint64_t(id) >= call.plan.experts) at<SendSlot>(call.plan.slots)[slot] = {};
+    if (is_bad(id)) bad = min(bad, slot);
+  }
+  bad = __reduce_min_sync(kAllLanes, bad);
+  if (bad == kNone) return;
+  bool is_later = false;
+  each_lane(bad, [&](uint32_t slot) { is_later |= is_bad(given_expert_id(call, slot)); });
+  if (!ballot(is_later) && lane() == 0) report_bad_slot(call, ctx.epoch(), bad);
+}
+
+// For each column, the sums of the counts of the first 0, 1, 2 and up to all source ranks.
+class CountSums {
+ public:
+  FERRO_DEVICE explicit CountSums(const Call& call)
+      : call_(call), columns_(kFirstExpert + call.plan.local_experts) {}
+
+  // The block makes them, with a lane for each rank.
+  FERRO_DEVICE void add_up(const LowLatencyCtx& ctx) const {
+    const uint32_t bits = call_.ll_schedule.rank_lanes_log2, position = lane() & lanes_below(bits);
+    const uint32_t* counts =
+        at<uint32_t>(call_.window + ctx.in_buffer(call_.layout.ll_buffers.counts));
+#pragma unroll 1
+    for (uint32_t column = threadIdx.x >> bits; ballot(column < columns_);
+         column += blockDim.x >> bits) {
+      const auto exists = [&](uint32_t rank) { return column < columns_ && rank < call_.ranks; };
+      const auto count = [&](uint32_t rank) {
+        return exists(rank) && is_active(rank) ? counts[rank * columns_ + column] : 0;
+      };
+      uint32_t next = count(position), sum = 0;
+      if (exists(position) && position == 0) before(0)[column] = 0;
+#pragma unroll 1
+      for (uint32_t rank = position; ballot(rank < call_.ranks); rank += 32) {
+        const uint32_t own = next;
+        next = count(rank + 32);
+        sum = shfl_from(31, sum) + inclusive_sum(own, 1u << bits);
+        if (exists(rank)) before(rank + 1)[column] = sum;
+      }
+    }
+    __syncthreads();
+  }
+
+  FERRO_DEVICE uint32_t* before(uint32_t rank) const {
+    return workers_memory<uint32_t>() + rank * columns_;
+  }
+
+  FERRO_DEVICE const uint32_t* totals() const { return before(call_.ranks); }
+
+  // The source rank of a group, which is counted among those of all lists.
+  FERRO_DEVICE uint32_t source_of(uint32_t group) const {
+    uint32_t source = 0;
+#pragma unroll 1
+    for (uint32_t first = 0; first < call_.ranks; first += 32)
+      source += __popc(ballot(before(min(first + lane() + 1, call_.ranks))[kGroups] <= group));
+    return source;
+  }
+
+  // The workers' shared memory that follows the sums.
+  FERRO_DEVICE static uint32_t* end() {
+    return workers_memory<uint32_t>() + LL_COUNTS + kFirstExpert + LL_MAX_EXPERTS;
+  }
+
+ private:
+  const Call& call_;
+  const uint32_t columns_;
 };
 
 }  // namespace ferro_ep

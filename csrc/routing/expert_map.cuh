@@ -1,7 +1,6 @@
 // Which rank owns which expert. Rust has the same rule.
 #pragma once
 #include "common/call.cuh"
-#include "common/partition.cuh"
 
 namespace ferro_ep {
 
@@ -21,8 +20,8 @@ class ExpertMap {
   }
 
   FERRO_DEVICE uint32_t owner(uint32_t expert) const {
-    return expert < larger_ranks_ * (share_ + 1) ? expert / (share_ + 1)
-                                                 : (expert - larger_ranks_) / share_;
+    const bool is_on_larger = expert < larger_ranks_ * (share_ + 1);
+    return small_div(is_on_larger ? expert : expert - larger_ranks_, share_ + is_on_larger);
   }
 
  private:

@@ -28,11 +28,6 @@ FERRO_DEVICE uint32_t lanes_equal(uint32_t lanes, uint32_t value, uint32_t limit
   return lanes;
 }
 
-FERRO_DEVICE uint8_t group_flags(uint32_t group) {
-  return SLOT_ROUTED | (lane() == lowest(group) ? SLOT_FIRST : 0) |
-         (lane() == highest(group) ? SLOT_LAST : 0);
-}
-
 // One lane's slot among those of a warp.
 struct Route {
   uint32_t expert, rank;

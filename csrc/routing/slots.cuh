@@ -6,6 +6,12 @@ namespace ferro_ep {
 
 FERRO_DEVICE bool is_alone(uint8_t flags) { return (flags & SLOT_ALONE) == SLOT_ALONE; }
 
+// The flags of this lane's slot, given the lanes of its group.
+FERRO_DEVICE uint8_t group_flags(uint32_t group) {
+  return SLOT_ROUTED | (lane() == lowest(group) ? SLOT_FIRST : 0) |
+         (lane() == highest(group) ? SLOT_LAST : 0);
+}
+
 // Whether dispatch writes a row for the slot. A compact group's row stands at its last slot.
 FERRO_DEVICE bool has_row(const PlanRef& plan, uint8_t flags) {
   return flags & (plan.expert_major ? SLOT_ROUTED : SLOT_LAST);

@@ -1,12 +1,12 @@
 // How a call of the throughput protocol opens and closes: with a barrier over all ranks each time.
 #pragma once
 #include "comm/call_header.cuh"
+#include "comm/closing.cuh"
 #include "comm/last_block.cuh"
 
 namespace ferro_ep {
 
 constexpr uint64_t kOpened = offsetof(WindowState, signals.opened);
-constexpr uint64_t kClosed = offsetof(WindowState, signals.closed);
 constexpr uint64_t kHeaders = offsetof(WindowState, signals.headers);
 
 FERRO_DEVICE const CallHeader* received_headers(const Call& call) {
@@ -20,13 +20,6 @@ FERRO_DEVICE void send_header(const Call& call, uint64_t epoch, CallHeader heade
   each_active_rank(call,
                    [&](uint32_t rank) { peer_of(call, rank).put(kHeaders, call.rank, header); });
   signal_all(call, kOpened, epoch);
-}
-
-// This process's address for a symmetric offset on `rank`, or 0 for ordinary memory.
-FERRO_DEVICE uint64_t resolve(const Call& call, uint32_t rank, uint64_t sym_offset) {
-  if (!sym_offset) return 0;
-  const uint64_t offset = sym_offset & ((1ull << REGION_SHIFT) - 1);
-  return own_state(call).directory.regions[(sym_offset >> REGION_SHIFT) - 1][rank] + offset;
 }
 
 // A warp of each block opens a call on a routed plan, and fills the block's `peers`. Whichever
@@ -47,30 +40,6 @@ FERRO_DEVICE Action open_call(const Call& call, uint64_t epoch, PeerTensors* pee
                    resolve(call, rank, theirs.tokens_sym_offset), theirs.tokens};
   });
   return action;
-}
-
-// After a timeout a warp finds out who is missing. It aborts all ranks, so that those that were
-// only waiting for the lost one come here too, and each sets its closing flag. A rank whose flag
-// stays unset is missing. The flag is `epoch + 1`, since another rank may be one call ahead.
-static __device__ __noinline__ void find_missing_ranks(const Call& call, uint64_t epoch) {
-  const uint32_t blamed = shfl_from(0, timed_out_rank(call));
-  abort_all_ranks(call, blamed);
-  if (!ballot(is_masked_by_peers(call))) signal_all(call, kClosed, epoch + 1);
-  const uint64_t deadline = ptx::now_ns() + min(call.timeout_ns, uint64_t(GRACE_NS));
-  report_timeout(call, epoch, blamed, [&](uint32_t rank) {
-    return !poll(call, flag_of(call.window + kClosed, rank), epoch, deadline - ptx::now_ns(),
-                 false);
-  });
-}
-
-FERRO_DEVICE bool no_rank_aborted(const Call& call) {
-  return !ballot(timed_out_rank(call) != kNone);
-}
-
-// A warp waits until all ranks have finished. A rank that fails aborts all ranks and then sets its
-// closing flag too, so the flags alone do not prove success.
-FERRO_DEVICE bool wait_until_closed(const Call& call, uint64_t epoch, bool timed) {
-  return wait_for_all(call, kClosed, epoch, timed) && no_rank_aborted(call);
 }
 
 // The last warp of a grid ends the call.

@@ -44,6 +44,8 @@ void* local_pointer(uint64_t address, Site site);
 void load(void* to, uint64_t from, uint32_t bytes, uint32_t alignment, Site site);
 void store(uint64_t to, const void* from, uint32_t bytes, uint32_t alignment, Site site);
 uint64_t load_flag(uint64_t flag, bool acquires, Site site);
+// Several of this GPU's own flags, relaxed.
+void load_flags(uint64_t* values, uint64_t flags, uint32_t count, Site site);
 void store_flag(uint64_t flag, uint64_t value, Site site);
 // Replaces a word by `change(word, operands)` atomically, and returns what it was.
 using Change = uint64_t (*)(uint64_t word, uint64_t first, uint64_t second);

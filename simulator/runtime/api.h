@@ -31,6 +31,7 @@ struct Mapping {
 // What one GPU has done so far. Bytes and packets are counted only with seed 0.
 struct Costs {
   uint64_t fences, remote_bytes, packets, turns;
+  Time last_exit;
 };
 
 // The proxies and their links, which run in the machine's time. Each function returns the time of

@@ -110,11 +110,12 @@ void interleave() {
   if (this_lane().warp->is_jumpy) pause_until(0);
 }
 
-bool poll(const uint64_t* word, uint64_t value, Site site) {
+bool poll(const uint64_t* word, uint64_t value, Site site, uint32_t words) {
   Lane& lane = this_lane();
   const bool is_equal = lane.polled == word && lane.polled_value == value;
   lane.equal_polls = is_equal ? lane.equal_polls + 1 : 0;
   lane.polled = word;
+  lane.polled_words = words;
   lane.polled_value = value;
   lane.site = site;
   // Code that is no loop may well read a word twice.

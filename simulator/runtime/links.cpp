@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "state.h"
 
@@ -163,6 +164,12 @@ uint64_t load_flag(uint64_t flag, bool acquires, Site site) {
   if (target.is_remote) cross_link();
   this_lane().warp->acquires += acquires;
   return value;
+}
+
+void load_flags(uint64_t* values, uint64_t flags, uint32_t count, Site site) {
+  const auto* words = reinterpret_cast<const uint64_t*>(access(flags, count * 8, 16, site).bytes);
+  if (!poll(words, std::accumulate(words, words + count, uint64_t{}), site, count)) interleave();
+  std::copy_n(words, count, values);
 }
 
 void store_flag(uint64_t flag, uint64_t value, Site site) {

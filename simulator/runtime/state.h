@@ -71,7 +71,8 @@ struct Lane : Thread {
   Time loads_done_at;
   uint32_t remote_accesses;  // in this round
   const uint64_t* polled;
-  uint64_t polled_value;
+  uint32_t polled_words;
+  uint64_t polled_value;  // the sum of those words
   uint32_t equal_polls;
 
   std::vector<Copy> async_loads, bulk_stores;
@@ -205,7 +206,7 @@ void run_round(Warp& warp);
 void pause_until(Time time);
 // The running lane is about to read `word`. If that would tell it nothing new, it first sleeps
 // and returns true.
-bool poll(const uint64_t* word, uint64_t value, Site site);
+bool poll(const uint64_t* word, uint64_t value, Site site, uint32_t words = 1);
 // Ends the simulation, from the running lane.
 [[noreturn]] void fail(const char* what, Site site);
 

@@ -37,6 +37,7 @@ void start(Launch& launch) {
 
 // A kernel has ended once its stores have landed and the links have said so.
 void end(Launch& launch) {
+  launch.gpu->costs.last_exit = machine->now;
   const Time acknowledged_at =
       launch.stores_arrive_at ? launch.stores_arrive_at + machine->chance.link_latency() : 0;
   schedule(std::max(machine->now + machine->chance.local_latency(), acknowledged_at), [&launch] {

@@ -122,7 +122,7 @@ void nap(Warp& warp) {
   for_each_lane(warp, ~warp.exited, [&](const Lane& lane) {
     if (!lane.polled) return;
     sleeper.first = sleeper.first ? std::min(sleeper.first, lane.polled) : lane.polled;
-    sleeper.last = std::max(sleeper.last, lane.polled);
+    sleeper.last = std::max(sleeper.last, lane.polled + lane.polled_words - 1);
   });
   warp.block->launch->gpu->sleepers.push_back(sleeper);
   const Time short_nap = kShortNapPerGpu * machine->gpus.size();

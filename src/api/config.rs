@@ -35,16 +35,20 @@ impl fmt::Display for Backend {
 }
 
 /// The wire protocol. Results do not depend on it.
+///
+/// A buffer that is given none takes [`Latency`](Self::Latency) for up to
+/// [`Config::AUTO_LATENCY_TOKENS`] tokens. In one NVLink domain a larger buffer still takes it for
+/// each plan whose [`common_max_tokens`](crate::PlanSpec::common_max_tokens) is that low, and fits
+/// a quarter of the staging ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Mode {
     /// For training and prefill: ranks exchange counts, then stream rows to their final positions.
     Throughput,
     /// For decoding: one kernel each way, which can be split into a send and a receive phase.
-    /// It serves
-    /// [`dispatch`](crate::Buffer::dispatch) and [`combine`](crate::Buffer::combine) with
-    /// expert-major plans of at most 512 experts a rank, and rows of two bytes a channel at the
-    /// configured limits. All other calls use the throughput protocol.
+    /// It serves [`dispatch`](crate::Buffer::dispatch) and [`combine`](crate::Buffer::combine)
+    /// with at most 512 experts a rank, and rows of two bytes a channel at the configured limits.
+    /// All other calls use the throughput protocol.
     Latency,
 }
 

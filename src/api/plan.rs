@@ -13,7 +13,8 @@ const MAX_ALIGNMENT: usize = 1 << 16;
 /// Row numbers are i32, as grouped GEMMs take them. Padding cannot take this limit past i32.
 pub(crate) const MAX_ROWS: usize = 1 << 30;
 
-/// The shape of a [`Plan`]. The ranks agree on all of it but the token limit and the row budget.
+/// The shape of a [`Plan`]. The ranks agree on all of it but
+/// [`max_tokens`](Self::max_tokens) and the row budget.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct PlanSpec {
@@ -23,6 +24,7 @@ pub struct PlanSpec {
     pub(crate) alignment: usize,
     pub(crate) expert_capacity: Option<usize>,
     pub(crate) max_tokens: Option<usize>,
+    pub(crate) common_max_tokens: Option<usize>,
     pub(crate) row_budget: Option<usize>,
 }
 
@@ -40,6 +42,7 @@ impl PlanSpec {
             alignment: 1,
             expert_capacity: None,
             max_tokens: None,
+            common_max_tokens: None,
             row_budget: None,
         }
     }
@@ -61,14 +64,23 @@ impl PlanSpec {
         Self { expert_capacity: Some(rows), ..self }
     }
 
-    /// The most tokens that this rank routes with the plan. The default is the buffer's limit.
+    /// The most tokens that this rank routes with the plan. The default is the common limit.
     pub fn max_tokens(self, tokens: usize) -> Self {
         Self { max_tokens: Some(tokens), ..self }
     }
 
+    /// The most tokens that any rank routes with the plan. All ranks must give the same number. The
+    /// default is the buffer's limit.
+    ///
+    /// Unless the buffer was given a [`Mode`](crate::Mode), this chooses the protocol of the plan's
+    /// calls, so a buffer that is sized for prefill also decodes fast.
+    pub fn common_max_tokens(self, tokens: usize) -> Self {
+        Self { common_max_tokens: Some(tokens), ..self }
+    }
+
     /// The most rows that this rank receives. The default is the worst case. Past the budget this
-    /// rank receives nothing, and all ranks get [`Error::RowBudget`]. In latency mode the others
-    /// may get it only from the next call on the plan.
+    /// rank receives nothing, and all ranks get [`Error::RowBudget`]. In the low-latency protocol the
+    /// others may get it only from the next call on the plan.
     #[doc(alias("max_rows", "num_worst_tokens"))]
     pub fn row_budget(self, rows: usize) -> Self {
         Self { row_budget: Some(rows), ..self }
@@ -101,7 +113,9 @@ impl PlanSpec {
         within("the rank count", ranks, 1, Config::MAX_RANKS)?;
         within("the expert count", self.experts, 1, Self::MAX_EXPERTS)?;
         within("the plan's top-k", self.topk, 1, config.max_topk)?;
-        within("the plan's token limit", self.max_tokens.unwrap_or(0), 0, config.max_tokens)?;
+        let common = self.common_max_tokens.unwrap_or(config.max_tokens);
+        within("the plan's common token limit", common, 0, config.max_tokens)?;
+        within("the plan's token limit", self.max_tokens.unwrap_or(0), 0, common)?;
         within("the expert alignment", self.alignment, 1, MAX_ALIGNMENT)?;
         if !self.expert_major && (self.alignment != 1 || self.expert_capacity.is_some()) {
             return Err(Error::invalid(
@@ -152,8 +166,8 @@ impl Plan {
         self.table(self.layout().row_count)
     }
 
-    /// i32 `[1, 1]`: 0, or the most rows that any rank's budget lacks. In latency mode it may
-    /// cover only this rank.
+    /// i32 `[1, 1]`: 0, or the most rows that any rank's budget lacks. In the low-latency protocol
+    /// it may cover only this rank.
     pub fn overflow(&self) -> View<'_> {
         self.table(self.layout().overflow)
     }

@@ -76,7 +76,7 @@ impl Choice {
         Ok(Proxy::connect(group, &request)?.map(|Connected { proxy, warnings: more }| {
             match proxy {
                 Some(_) => window = mailboxes.window,
-                None => window.mode = Mode::Throughput,
+                None => (window.mode, window.ll_tokens) = (Mode::Throughput, None),
             }
             warnings.extend(more);
             Self { over_proxy: proxy.map(|proxy| OverProxy { proxy, mailboxes }), window, warnings }

@@ -88,6 +88,7 @@ pub struct Buffer {
     ranks_on_device: usize,
     warnings: Vec<String>,
     split_calls: SplitCalls,
+    last_mode: Option<Mode>,
     sizing: Sizing,
     /// In any plan that has been routed.
     most_local_experts: usize,
@@ -118,9 +119,10 @@ impl Buffer {
         }
     }
 
-    /// The protocol in use.
+    /// The protocol that the last call took. Before the first, it is that for calls of the buffer's
+    /// `max_tokens`.
     pub fn mode(&self) -> Mode {
-        self.layout.mode
+        self.last_mode.unwrap_or(self.layout.mode)
     }
 
     /// The host, or this rank's GPU.

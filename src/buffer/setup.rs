@@ -119,6 +119,7 @@ impl Buffer {
             windows,
             heap,
             ranks_on_device: budgets.len(),
+            last_mode: None,
             split_calls: SplitCalls::default(),
             sizing,
             most_local_experts: 0,

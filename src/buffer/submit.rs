@@ -21,8 +21,8 @@ const PENDING: usize = kernel_args::LL_MAX_PENDING as usize;
 
 /// A call whose rows are on their way. Its outputs are ready after [`Buffer::finish`].
 ///
-/// In [latency mode](crate::Mode::Latency) on a GPU, the send phase waits for nobody and no SM is
-/// held between the phases. Elsewhere the send phase does all the work. Across NVLink domains, a
+/// In the [low-latency protocol](crate::Mode::Latency) on a GPU, the send phase waits for nobody and
+/// no SM is held between the phases. Elsewhere the send phase does all the work. Across NVLink domains, a
 /// combine's send phase also makes the sums for other domains, and so waits for all ranks to begin it.
 ///
 /// At most two split calls may be in flight: finish call n before you start call n + 2. Finish all of
@@ -163,12 +163,12 @@ impl Buffer {
     /// a call cannot take it, the caller is told once.
     fn takes_low_latency(&mut self, call: &kernel_args::Call) -> bool {
         const FALLBACK: &str = "latency mode was asked for, but a call takes the slower throughput \
-            protocol; use an expert-major plan with at most 512 experts a rank, and for f32 sums \
-            double max_hidden";
+            protocol; use at most 512 experts a rank, and for f32 sums double max_hidden";
         const { assert!(kernel_args::LL_MAX_EXPERTS == 512) };
 
         let is_supported = self.layout.supports_low_latency(call);
-        let was_asked_for = self.config.mode == Some(Mode::Latency) && self.mode() == Mode::Latency;
+        let was_asked_for =
+            self.config.mode == Some(Mode::Latency) && self.layout.mode == Mode::Latency;
         if !is_supported && was_asked_for {
             self.warn_once(FALLBACK);
         }
@@ -221,6 +221,7 @@ impl Buffer {
             ));
         }
         let call = self.framed(*call);
+        self.last_mode = Some(Mode::Throughput);
         // SAFETY: the call was built from checked views, whose contracts cover its run.
         unsafe { self.launch(&call) }
     }
@@ -241,6 +242,7 @@ impl Buffer {
         if phases == SEND && !self.can_split(&call) {
             call.phases = SEND_RECV;
         }
+        self.last_mode = Some(Mode::Latency);
         // SAFETY: the call was built from checked views, whose contracts cover its run.
         unsafe { self.launch(&call) }?;
         let rest = (call.phases == SEND)

@@ -11,8 +11,11 @@ pub(crate) const LINE: usize = 128;
 const CHUNK_BYTES: usize = 112 << 10;
 const DEFAULT_RING_CHUNKS: usize = 64;
 const DEFAULT_RING_BYTES: usize = 128 << 20;
-const MAX_LATENCY_TOKENS: usize = 4096;
+const MAX_LATENCY_TOKENS: usize = 1 << kernel_args::LL_TOKEN_BITS;
 const MAX_LATENCY_BYTES: usize = 496 << 20;
+/// A low-latency buffer has room for so many pushed BF16 tokens from each rank, up to so many bytes.
+const PUSHED_TOKENS: usize = 4;
+const PUSHED_BYTES: usize = 4 << 20;
 const LL_BUFFERS: usize = kernel_args::LL_BUFFERS as usize;
 
 /// Hands out consecutive ranges. The limits in `Config` and `PlanSpec` keep them under 2^48.
@@ -47,6 +50,8 @@ pub(crate) struct Window {
     pub(crate) chunk_tokens: usize,
     pub(crate) mode: Mode,
     pub(crate) ring_bytes: usize,
+    /// The highest common token limit with which a plan takes the low-latency protocol, if any does.
+    pub(crate) ll_tokens: Option<usize>,
     /// The bytes that a low-latency buffer has for each token.
     ll_cell_bytes: usize,
 }
@@ -69,13 +74,19 @@ impl Window {
         // A low-latency buffer holds a cell for each token, and each source rank's receive list
         // with its counts by expert.
         let ll_cell_bytes = (max_topk * pitch(2)).max(widest_token(config));
-        let ll_entries = max_tokens.max(1) * max_topk;
-        let counts = ranks.next_multiple_of(kernel_args::LL_RANK_STEP as usize)
-            * kernel_args::LL_MAX_EXPERTS as usize;
-        let list_bytes =
-            ranks * ll_entries * size_of::<kernel_args::RecvEntry>() + counts * size_of::<u32>();
-        let mode = choose_mode(config, max_tokens * ll_cell_bytes + list_bytes)?;
-        let ll_buffers = if mode == Mode::Latency { LL_BUFFERS } else { 0 };
+        let list_bytes = ranks * max_topk * size_of::<kernel_args::RecvEntry>();
+        let mode = choose_mode(config, max_tokens * (ll_cell_bytes + list_bytes))?;
+        // A buffer for prefill also decodes, with as many tokens as its ring has room for.
+        let ll_tokens = match (mode, config.mode) {
+            (Mode::Latency, _) => Some(max_tokens),
+            (_, None) => {
+                let fitting = ring_bytes / LL_BUFFERS / ll_cell_bytes;
+                Some(fitting.min(Config::AUTO_LATENCY_TOKENS).min(max_tokens))
+            }
+            _ => None,
+        };
+        let (ll_buffers, tokens) = ll_tokens.map_or((0, 0), |tokens| (LL_BUFFERS, tokens));
+        let pushed_bytes = (ranks * tokens.min(PUSHED_TOKENS) * pitch(2)).min(PUSHED_BYTES);
 
         let bins = bins(kernel_args::MAX_EXPERTS as usize, ranks);
         let flags = kernel_args::MAX_RING_CHUNKS as usize * ranks;
@@ -83,15 +94,16 @@ impl Window {
         cursor.take::<kernel_args::WindowState>(1);
         let (src_flags, expert_flags) = (cursor.take::<u64>(flags), cursor.take::<u64>(flags));
         let mut first_buffer = Cursor(cursor.0);
-        // In latency mode, `MAX_LATENCY_BYTES` keeps these within u32. Otherwise they are unused.
+        // `MAX_LATENCY_BYTES` and `MAX_RING_BYTES` keep these within u32.
         let mut ll_layout = kernel_args::LowLatencyLayout {
             flags: first_buffer.take::<u64>(ranks * kernel_args::LL_PARTS as usize) as u32,
-            counts: first_buffer.take::<u32>(counts) as u32,
-            entries: first_buffer.take::<kernel_args::RecvEntry>(ranks * ll_entries) as u32,
+            counts: first_buffer.take::<u32>(kernel_args::LL_COUNTS as usize) as u32,
+            lists: first_buffer.take::<u8>(tokens * list_bytes) as u32,
             rows: 0,
             stride: (first_buffer.0 - cursor.0) as u32,
-            rows_stride: (max_tokens * ll_cell_bytes) as u32,
-            slots: ll_entries as u32,
+            rows_stride: (tokens * ll_cell_bytes).max(tokens * pitch(2) + pushed_bytes) as u32,
+            tokens: tokens as u32,
+            slots: (tokens * max_topk) as u32,
         };
         cursor.take::<u8>(ll_buffers * ll_layout.stride as usize);
         let flag_bytes = cursor.0;
@@ -110,7 +122,16 @@ impl Window {
             end: cursor.0 as u64,
         };
         let bytes = cursor.0;
-        Ok(Self { offsets, flag_bytes, bytes, chunk_tokens, mode, ring_bytes, ll_cell_bytes })
+        Ok(Self {
+            offsets,
+            flag_bytes,
+            bytes,
+            chunk_tokens,
+            mode,
+            ll_tokens,
+            ring_bytes,
+            ll_cell_bytes,
+        })
     }
 
     /// Whether the low-latency protocol can serve a call. Ranks that agree get the same answer.
@@ -120,8 +141,7 @@ impl Window {
 
     /// Whether the low-latency protocol can route the call's plan, if the rows are narrow enough.
     pub(crate) fn routes_with_low_latency(&self, call: &kernel_args::Call) -> bool {
-        self.mode == Mode::Latency
-            && call.plan.expert_major != 0
+        self.ll_tokens.is_some_and(|tokens| call.plan.common_tokens as usize <= tokens)
             && call.plan.experts.div_ceil(call.ranks) <= kernel_args::LL_MAX_EXPERTS
     }
 
@@ -148,7 +168,7 @@ impl Window {
 }
 
 impl Config {
-    /// The protocol that a buffer of `ranks` ranks takes. One whose rows travel on
+    /// The protocol that a buffer of `ranks` ranks takes for calls of `max_tokens`. One whose rows travel on
     /// [`Network::Group`](crate::Network::Group) takes [`Mode::Throughput`] instead.
     pub fn mode(&self, ranks: usize) -> Result<Mode> {
         Window::new(self, ranks).map(|window| window.mode)
@@ -201,6 +221,7 @@ pub(crate) struct PlanSizes {
     budget: usize,
     entries: usize,
     chunk_stride: usize,
+    common_tokens: usize,
     pub(crate) max_tokens: usize,
 }
 
@@ -214,9 +235,12 @@ impl PlanSizes {
     ) -> Result<Self> {
         spec.check(config, ranks)?;
         let local_experts = spec.local_experts(rank, ranks).len();
+        // Nothing checks that the ranks agree on it, so only the budget, which routing enforces,
+        // may depend on it.
+        let common_tokens = spec.common_max_tokens.unwrap_or(config.max_tokens);
         let worst = match spec.expert_capacity {
             Some(capacity) => local_experts * capacity,
-            None => spec.worst_case_rows(ranks, config.max_tokens),
+            None => spec.worst_case_rows(ranks, common_tokens),
         };
         let budget = spec.row_budget.unwrap_or(worst).min(worst);
         let entries = if spec.expert_major { budget } else { budget * spec.topk };
@@ -227,7 +251,8 @@ impl PlanSizes {
             budget,
             entries: entries.min(ranks * config.max_tokens * spec.topk),
             chunk_stride: config.max_tokens.div_ceil(window.chunk_tokens) + 1,
-            max_tokens: spec.max_tokens.unwrap_or(config.max_tokens),
+            common_tokens,
+            max_tokens: spec.max_tokens.unwrap_or(common_tokens),
         })
     }
 
@@ -264,6 +289,7 @@ impl PlanSizes {
             budget: self.budget as u32,
             chunk_stride: self.chunk_stride as u32,
             entry_capacity: self.entries as u32,
+            common_tokens: self.common_tokens as u32,
         }
     }
 }

@@ -53,6 +53,11 @@ inline uint64_t load_acquire(uint64_t flag, CALLER) {
 inline uint64_t load_relaxed(uint64_t flag, CALLER) {
   return simulator::load_flag(flag, false, site);
 }
+constexpr uint32_t kFlagsAtOnce = 4;
+inline void load_flags(uint64_t (&values)[kFlagsAtOnce], uint64_t flags, CALLER) {
+  simulator::load_flags(values, flags, kFlagsAtOnce, site);
+}
+inline void fence_acquire() {}
 inline void store_relaxed(uint64_t flag, uint64_t value, CALLER) {
   simulator::store_flag(flag, value, site);
 }
@@ -75,6 +80,7 @@ inline uint64_t compare_exchange(uint64_t word, uint64_t expected, uint64_t valu
 
 using simulator::arrive;
 using simulator::fence_system;
+inline void fence_release() { fence_system(); }
 
 // ---- There is no cache, so a policy need only differ from 0 ----
 

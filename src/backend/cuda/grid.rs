@@ -1,5 +1,6 @@
 //! How many blocks, warps and jobs a kernel gets. None of it changes a result.
 
+use super::ll_schedule;
 use crate::kernel_args;
 use crate::protocol::layout::bins;
 
@@ -71,13 +72,11 @@ impl Budget {
         grid
     }
 
-    /// Also chooses the blocks that stage tokens: all but those that write the receive lists, and
-    /// at least two thirds of the grid.
+    /// Also gives the call its schedule.
     pub(super) fn low_latency(self, call: &mut kernel_args::Call) -> Grid {
         let grid = self.fitting(usize::MAX, kernel_args::PREFETCH_BYTES as usize, 0);
-        let blocks = grid.blocks.min(kernel_args::LL_PARTS as usize);
-        let listing = (call.ranks as usize).div_ceil(grid.threads / WARP);
-        call.staging_blocks = (blocks - listing.min(blocks / 3)) as u32;
+        let blocks = grid.blocks.min(ll_schedule::most_blocks(call) as usize);
+        call.ll_schedule = ll_schedule::of(call, blocks as u32, (grid.threads / WARP) as u32);
         Grid { blocks, ..grid }
     }
 

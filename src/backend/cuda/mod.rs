@@ -2,6 +2,7 @@
 
 mod grid;
 mod kernels;
+mod ll_schedule;
 mod probe;
 mod queue;
 mod replicas;

@@ -24,7 +24,7 @@ const SAMPLE_TOKENS: usize = 32;
 /// The lists that a command runs when their flags are absent.
 pub struct Defaults {
     pub layouts: &'static [RowOrder],
-    /// For the low-latency protocol, which serves only the expert layout.
+    /// For a decode step.
     pub decode_layouts: &'static [RowOrder],
     pub memories: &'static [RowMemory],
 }

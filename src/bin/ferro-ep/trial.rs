@@ -41,12 +41,13 @@ impl<'a> Trial<'a> {
         let routes = &placement.routes;
         let ids = Table::from_values(routes.ids[rank].clone(), routes.topk);
         let weights = Table::from_values(routes.weights[rank].clone(), routes.topk);
+        let most_tokens = routes.tokens().into_iter().max().unwrap_or(0);
         let replicated =
             workload.case.replicated.as_ref().filter(|_| workload.case.op != Op::Combine);
         Ok(Self {
             workload,
             planner: replicated.map(|it| Planner::new(buffer, it)).transpose()?,
-            plan: buffer.plan(placement.spec(rank))?,
+            plan: buffer.plan(placement.spec(rank).common_max_tokens(most_tokens))?,
             ids: verify::upload(buffer, &ids, Memory::Ordinary)?,
             weights: verify::upload(buffer, &weights, Memory::Ordinary)?,
             legs: workload

@@ -119,6 +119,12 @@ impl Default for Step {
 }
 
 impl Step {
+    /// Three ranks cut its low-latency combine into 3, 1 and 2 slices. Few slots name an expert.
+    pub fn in_slices() -> Self {
+        let (tokens, pattern) = (vec![72, 3, 48], Pattern::Masked(7));
+        Self { tokens, pattern, hidden: 2200, experts: 40, topk: 32, ..Self::default() }
+    }
+
     /// Makes every call that applies, one at a time, and checks each.
     pub fn run(&self, fixture: &mut RankFixture) {
         let _print_on_panic = PrintOnPanic(self);

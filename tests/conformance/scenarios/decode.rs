@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use ferro_ep::{Buffer, Error, Mode, ScaleFormat};
+use ferro_ep::{Buffer, DType, Error, Mode, ScaleFormat};
 
 use crate::harness::{
-    Arena, Call, EXPERT_MAJOR, Pattern, Payload, Prepared, Rank, RankFixture, Step, Strides,
-    Weighting, assert_says,
+    Arena, Call, EXPERT_MAJOR, LAYOUTS, Pattern, Payload, Prepared, Rank, RankFixture, Step,
+    Strides, Weighting, assert_says,
 };
 use ferro_ep::reference::noise::Seed;
 use ferro_ep::reference::placement::Layout;
@@ -221,13 +221,92 @@ pub fn the_capacity_decides_the_mode_and_bounds_the_buffer(rank: Rank) {
     assert_says(Buffer::new(rank.group, &too_many), &["latency mode", "MiB", "max_tokens"]);
 }
 
+/// The two protocols share the ring, and a decoding plan still serves a backward pass.
+pub fn a_buffer_for_prefill_also_decodes(rank: Rank) {
+    rank.with(rank.config(300, 272, 4).mode(None).ring_bytes(2 << 20), |fixture| {
+        for layout in LAYOUTS {
+            let cases = [(20, Mode::Latency), (40, Mode::Throughput), (2, Mode::Latency)];
+            let mut steps = cases.map(|(limit, mode)| {
+                let (tokens, row_arenas) = (vec![limit, 1, limit / 2], vec![Arena::Ordinary]);
+                let step = Step { layout, tokens, row_arenas, ..Step::default() };
+                let mut prepared = Prepared::new(fixture, &step);
+                let spec = prepared.placement.spec(rank.index());
+                assert_says(fixture.buffer.plan(spec.common_max_tokens(0)), &["token limit"]);
+                prepared.plan = fixture.buffer.plan(spec.common_max_tokens(limit)).unwrap();
+                (prepared, mode)
+            });
+            let outcome = fixture.run_collective(|buffer| {
+                for call in [Call::Dispatch, Call::Combine] {
+                    for (prepared, mode) in &mut steps {
+                        prepared.enqueue(buffer, call)?;
+                        assert_eq!(buffer.mode(), *mode);
+                    }
+                }
+                Ok(())
+            });
+            outcome.unwrap();
+            for (prepared, _) in &mut steps {
+                prepared.check(fixture, Call::Dispatch);
+                prepared.check(fixture, Call::Combine);
+                prepared.run_call(fixture, Call::CombineWeights);
+                assert_eq!(fixture.buffer.mode(), Mode::Throughput);
+            }
+        }
+    });
+}
+
+/// Up to 8 tokens are pushed, so some ranks push here while others' tokens are pulled.
+pub fn a_few_tokens_of_any_payload(rank: Rank) {
+    let (from, to) = (Strides::Dense, Strides::ColumnMajor);
+    rank.with(rank.config(9, 1040, 4), |fixture| {
+        for (payload, pattern, layout) in [
+            (Payload::Floats, Pattern::Repeated, LAYOUTS[1]),
+            (
+                Payload::Opaque { scale: DType::F32, width: 70, from, to },
+                Pattern::Masked(2),
+                LAYOUTS[0],
+            ),
+            (
+                Payload::Opaque { scale: DType::U8, width: 7, from, to },
+                Pattern::Uniform,
+                LAYOUTS[1],
+            ),
+            (Payload::Quantized { format: ScaleFormat::F32, to }, Pattern::Uniform, LAYOUTS[0]),
+            (Payload::Quantized { format: ScaleFormat::Ue8m0, to }, Pattern::Masked(2), LAYOUTS[1]),
+        ] {
+            let (tokens, hidden) = (vec![8, 1, 9, 0], 1040);
+            Step { tokens, hidden, payload, pattern, layout, ..Step::default() }.run(fixture);
+        }
+    });
+}
+
+pub fn a_combine_in_slices(rank: Rank) {
+    let compact = Step { biases: 1, in_rank_order: true, ..Step::in_slices() };
+    rank.with(rank.config(compact.tokens[0], compact.hidden, compact.topk), |fixture| {
+        for step in [&compact, &Step { layout: EXPERT_MAJOR, ..Step::in_slices() }] {
+            let mut prepared = Prepared::new(fixture, step);
+            prepared.run_call(fixture, Call::Dispatch);
+            // The second time, the others stop waiting between their slices.
+            for delay in [0, 10 * u64::from(rank.is_last())] {
+                prepared.poison_outputs(fixture);
+                let outcome = fixture.run_collective(|buffer| {
+                    rank.sleep(Duration::from_millis(delay));
+                    prepared.enqueue(buffer, Call::Combine)
+                });
+                outcome.unwrap();
+                prepared.check(fixture, Call::Combine);
+            }
+        }
+    });
+}
+
 pub fn a_call_that_falls_back_to_the_throughput_protocol_warns_once(rank: Rank) {
     rank.with(rank.config(64, 272, 4), |fixture| {
         let at_set_up = fixture.buffer.warnings().len();
         microbatch(fixture, 1).run(fixture);
         assert_eq!(fixture.buffer.warnings().len(), at_set_up);
-        Step::default().run(fixture);
+        Step { experts: 513 * rank.count(), ..Step::default() }.run(fixture);
         let [warning] = &fixture.buffer.warnings()[at_set_up..] else { panic!("not one warning") };
-        assert!(warning.contains("throughput protocol") && warning.contains("expert-major"));
+        assert!(warning.contains("throughput protocol") && warning.contains("512 experts"));
     });
 }

@@ -1,8 +1,10 @@
 //! Holds what each call asks of the links to the table of bounds in docs/simulator.md.
 
 use std::fs;
+use std::time::Duration;
 
 use ferro_ep::group::Bootstrap;
+use ferro_ep::reference::placement::Layout;
 
 use crate::harness::simulator::{STEADY, STEADY_LATENCY, SimulatedRank, simulate};
 use crate::harness::{Arena, Call, EXPERT_MAJOR, Prepared, RankFixture, Step, TestConfig};
@@ -83,10 +85,35 @@ pub fn the_throughput_protocol_keeps_its_bounds() {
 }
 
 pub fn the_low_latency_protocol_keeps_its_bounds() {
-    let complaints =
-        [("low latency, 1 token", 1), ("low latency, 32 tokens", 32)].map(|(case, tokens)| {
-            let step = Step { layout: EXPERT_MAJOR, ..step(tokens) };
-            check(case, TestConfig::SIMULATED.latency(), &step, &[Call::Dispatch, Call::Combine])
-        });
+    let cases = [
+        ("low latency, 1 token", Step { layout: EXPERT_MAJOR, ..step(1) }),
+        ("low latency, 32 tokens", Step { layout: EXPERT_MAJOR, ..step(32) }),
+        ("low latency, compact, 32 tokens", step(32)),
+    ];
+    let complaints = cases.map(|(case, step)| {
+        check(case, TestConfig::SIMULATED.latency(), &step, &[Call::Dispatch, Call::Combine])
+    });
     assert!(complaints.iter().all(Vec::is_empty), "{complaints:#?}");
+}
+
+/// The fence takes one round trip and the flag half of one. The flag's acknowledgement, which the
+/// table counts too, delays no result.
+pub fn a_small_decode_call_takes_one_and_a_half_round_trips() {
+    for (ranks, layout) in [(8, EXPERT_MAJOR), (8, Layout::Compact), (72, EXPERT_MAJOR)] {
+        let step = Step { layout, hidden: 256, experts: 4 * ranks, ..step(4) };
+        simulate(ranks, STEADY, |own| {
+            let rank = TestConfig::SIMULATED.latency().rank(own);
+            rank.with(rank.config(4, step.hidden, step.topk).sms(1), |fixture| {
+                let mut prepared = Prepared::new(fixture, &step);
+                for call in [Call::Dispatch, Call::Combine] {
+                    rank.barrier();
+                    let start = own.simulation.now();
+                    prepared.run_call(fixture, call);
+                    let end = Duration::from_nanos(own.simulation.costs(own.rank()).last_exit);
+                    let one_way_trips = (end - start).div_duration_f64(STEADY_LATENCY).round();
+                    assert_eq!(one_way_trips, 3.0, "{call:?} on {ranks} ranks");
+                }
+            });
+        });
+    }
 }

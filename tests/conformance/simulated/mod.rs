@@ -24,6 +24,7 @@ pub const TESTS: &[Test] = rows! {
     shapes::the_most_ranks => Nothing,
     stops::a_rank_is_lost_in_the_throughput_protocol => Nothing,
     stops::a_rank_is_lost_in_the_low_latency_protocol => Nothing,
+    stops::a_rank_is_lost_between_the_slices_of_a_combine => Nothing,
     stops::every_absent_rank_is_named => Nothing,
     stops::one_of_33_ranks_is_lost => Nothing,
     stops::one_of_72_ranks_is_lost => Nothing,
@@ -49,4 +50,5 @@ pub const TESTS: &[Test] = rows! {
     replicas::a_rank_is_lost_in_a_transfer => Nothing,
     costs::the_throughput_protocol_keeps_its_bounds => Nothing,
     costs::the_low_latency_protocol_keeps_its_bounds => Nothing,
+    costs::a_small_decode_call_takes_one_and_a_half_round_trips => Nothing,
 };

@@ -4,7 +4,7 @@ use std::iter;
 use std::time::Duration;
 
 use ferro_ep::reference::noise::Seed;
-use ferro_ep::{ConfigBuilder, DType, Error, Mode};
+use ferro_ep::{ConfigBuilder, DType, Error};
 
 use crate::RANKS;
 use crate::harness::Call::*;
@@ -96,8 +96,7 @@ pub(super) fn trials(
 /// The others must name the stopped rank in time, and work without it before and after its return.
 pub(super) fn lose_a_rank(own: &SimulatedRank, fixture: &mut RankFixture, draw: u64) {
     let (rank, is_small) = (fixture.rank, fixture.rank.count() == RANKS);
-    let is_compact = rank.test_config.mode == Mode::Throughput && draw >> 63 == 1;
-    let layout = if is_compact { LAYOUTS[0] } else { EXPERT_MAJOR };
+    let layout = if draw >> 63 == 1 { LAYOUTS[0] } else { EXPERT_MAJOR };
     let mut prepared = Prepared::new(fixture, &Step { layout, ..step(rank) });
     let calls = if is_small { prepared.calls() } else { vec![Dispatch, Combine] };
     plan_a_stop(fixture, &mut prepared, &calls, draw);
@@ -126,6 +125,22 @@ pub fn a_rank_is_lost_in_the_throughput_protocol() {
 
 pub fn a_rank_is_lost_in_the_low_latency_protocol() {
     trials(TestConfig::SIMULATED.latency(), RANKS, 16, config, lose_a_rank);
+}
+
+/// A rank that waits between its slices must still send them all, or it would seem to be missing.
+pub fn a_rank_is_lost_between_the_slices_of_a_combine() {
+    let step = Step::in_slices();
+    let config = |rank: Rank| rank.config(step.tokens[0], step.hidden, step.topk).timeout(TIMEOUT);
+    trials(TestConfig::SIMULATED.latency(), RANKS, 4, config, |_, fixture, draw| {
+        let (rank, mut prepared) = (fixture.rank, Prepared::new(fixture, &step));
+        prepared.run_call(fixture, Dispatch);
+        plan_a_stop(fixture, &mut prepared, &[Combine], draw);
+        let mut outcomes = iter::repeat_with(|| attempt(fixture, &mut prepared, Combine));
+        let error = outcomes.find_map(Result::err).unwrap();
+        if !rank.is_last() {
+            assert_names_the_last(rank, &error);
+        }
+    });
 }
 
 fn lose_one_of(ranks: usize) {

@@ -31,6 +31,8 @@ pub struct Costs {
     pub packets: u64,
     /// How often the scheduler has run one of its warps.
     pub turns: u64,
+    /// When the last thread of its latest kernel exited, in nanoseconds.
+    pub last_exit: u64,
 }
 
 /// How the machine runs a [`SimulatedNetwork`].
