@@ -91,7 +91,7 @@ class BaseBuffer(OnePerRank):
         if self._largest_sizes is None:
             self._check_not_destroyed()
             group = self._group.for_buffer(device, self._timeout)
-            sizes = group.all_gather_json(self._own_sizes, "the set-up of a new buffer")
+            sizes = group.all_gather_json(self._own_sizes, "a buffer's set-up or first dispatch")
             self._largest_sizes = Sizes(*map(max, zip(*sizes, strict=True)))
         return self._largest_sizes
 
