@@ -6,16 +6,11 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.function import Function
 from torch.compiler import is_compiling
-from torch.nn.functional import grouped_mm, silu
+from torch.nn.functional import grouped_mm
 
 from ferro_ep._buffer import Buffer
 from ferro_ep._plan import Plan
-
-
-def swiglu(projected: Tensor) -> Tensor:
-    """The first half of the columns is the gate."""
-    gate, up = projected.chunk(2, 1)
-    return silu(gate) * up
+from ferro_ep._swiglu import swiglu, weighted_swiglu
 
 
 def mlp(
@@ -33,7 +28,11 @@ def mlp(
         projected = grouped_mm(rows, _transposed(up), offs=offsets)
     else:
         projected = _SharingGradient.apply(buffer, rows, up, offsets)  # type: ignore[no-untyped-call]
-    inner = activation(projected) * row_weights.to(rows.dtype)
+    # The compiler fuses these steps by itself.
+    if activation is swiglu and rows.is_cuda and not is_compiling():
+        inner = weighted_swiglu(projected, row_weights)
+    else:
+        inner = activation(projected) * row_weights.to(rows.dtype)
     with buffer.shared_memory():
         return grouped_mm(inner, _transposed(down), offs=offsets)
 

@@ -23,6 +23,7 @@ from ferro_ep._buffer import Buffer
 from ferro_ep._engine import OnePerRank, as_size, refusing_together, resolve_device
 from ferro_ep._group import DEFAULT_TIMEOUT, Group
 from ferro_ep._layer_weights import Replicated, scale_gradient
+from ferro_ep._swiglu import swiglu
 from ferro_ep._tensors import check_tensor, local, required
 from ferro_ep.errors import InvalidArgumentError
 
@@ -117,7 +118,7 @@ class ExpertParallel(OnePerRank, torch.nn.Module):
         topk_idx: Tensor,
         topk_weights: Tensor,
         *weights: Tensor,
-        activation: Callable[[Tensor], Tensor] = _mlp.swiglu,
+        activation: Callable[[Tensor], Tensor] = swiglu,
         function: Callable[..., Tensor] | None = None,
     ) -> Tensor:
         """Returns each token's weighted sum of its experts' results: `[tokens, hidden]`.
@@ -139,7 +140,7 @@ class ExpertParallel(OnePerRank, torch.nn.Module):
             check_tensor(name, local(name, routed), buffer.device, (x.shape[0], buffer._topk))
         own = [self._local(f"weight {index}", weight) for index, weight in enumerate(weights)]
         if function is None:
-            self._check_mlp(x, own)
+            self._check_mlp(x, own, activation)
             if torch.is_autocast_enabled(x.device.type):
                 x = x.to(torch.get_autocast_dtype(x.device.type))
             own = [weight.to(x.dtype) for weight in own]
@@ -193,7 +194,7 @@ class ExpertParallel(OnePerRank, torch.nn.Module):
                 f"entry for each expert{' of this rank' if ranks == 1 else ''}"
             )
 
-    def _check_mlp(self, x: Tensor, weights: list[Tensor]) -> None:
+    def _check_mlp(self, x: Tensor, weights: list[Tensor], activation: object) -> None:
         if self.buffer._is_compact:
             raise InvalidArgumentError("compact rows are not grouped by expert; pass a function")
         if not (
@@ -205,6 +206,11 @@ class ExpertParallel(OnePerRank, torch.nn.Module):
             raise InvalidArgumentError(
                 f"the weights are {found}; pass a function, or two tensors on {x.device}: "
                 f"[experts, any, {x.shape[1]}] and [experts, hidden, width]"
+            )
+        if activation is swiglu and weights[0].shape[1] != 2 * weights[1].shape[2]:
+            raise InvalidArgumentError(
+                f"the first weight has {weights[0].shape[1]} outputs, and SwiGLU needs twice the "
+                f"second's {weights[1].shape[2]} inputs; change them, or pass an activation"
             )
 
 

@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils import checkpoint
 
 import ferro_ep
+from ferro_ep._swiglu import swiglu, weighted_swiglu
 from ferro_ep.nn import ExpertParallel
 from ranks import Ranks, collective, topology
 from reference import assert_same
@@ -238,6 +239,23 @@ def test_frozen_plain_weights_under_autocast(rank):
     assert_near(*gradients, 0.02)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "width"), [(0, 8), (301, 24), (5, 1048)])
+def test_the_fused_activation_and_its_gradients(rows, width):
+    def results(function, dtype):
+        leaves = [tensor.to(dtype).requires_grad_() for tensor in (projected, weights)]
+        out = function(*leaves)
+        return out, *torch.autograd.grad(out, leaves, grad.to(dtype))
+
+    projected, weights, grad = (
+        4 * torch.randn(rows, columns + 1, device="cuda")[:, 1:]
+        for columns in (2 * width, 1, width)
+    )
+    wanted = results(lambda projected, weights: swiglu(projected) * weights, torch.float64)
+    for ours, theirs in zip(results(weighted_swiglu, torch.float32), wanted, strict=True):
+        assert_near(ours, theirs)
+
+
 @pytest.mark.parametrize("expert_ranks", [4, 2])
 @collective
 def test_ddp_trains_it_as_one_process(rank, expert_ranks):
@@ -419,6 +437,7 @@ def test_bad_arguments_are_refused_before_anything_is_sent(rank):
                 ((x[1:], ids, x[:, :TOPK], up, down), "topk_idx has shape"),
                 ((x, ids, x[:, :TOPK], up), "two tensors"),
                 ((x, ids, x[:, :TOPK], down, up), "two tensors"),
+                ((x, ids, x[:, :TOPK], up, up), "SwiGLU needs"),
                 ((x, ids, x[:, :TOPK], x, down), "each expert of this rank"),
                 (
                     (x, ids, x[:, :TOPK], DTensor.from_local(x, parallel.mesh, [Replicate()])),
