@@ -8,6 +8,7 @@ from torch.autograd.function import Function
 from torch.compiler import is_compiling
 from torch.utils.checkpoint import checkpoint
 
+from ferro_ep import _gradients
 from ferro_ep._balancer import Balancer
 from ferro_ep._torch_compat import has_saved_tensor_hooks, is_plain_eager
 
@@ -84,11 +85,13 @@ class _Replicate(Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[None, Tensor, None, None]:
-        own, spares = (
-            (part * ctx.factor).contiguous() for part in grads[0].tensor_split([ctx.count])
-        )
-        ctx.balancer.sum_gradients(own, spares, *ctx.saved_tensors)
-        return None, own, None, None
+        def summed(grad: Tensor) -> Tensor:
+            parts = grad.tensor_split([ctx.count])
+            own: Tensor = (parts[0] * ctx.factor).contiguous()
+            ctx.balancer.sum_gradients(own, parts[1] * ctx.factor, *ctx.saved_tensors)
+            return own
+
+        return None, _gradients._run(summed, None, grads[0]), None, None
 
 
 class _Release(Function):

@@ -239,6 +239,39 @@ def test_frozen_plain_weights_under_autocast(rank):
     assert_near(*gradients, 0.02)
 
 
+@REPLICAS
+@collective
+def test_batches_may_be_uneven_or_empty(rank, replicas):
+    counts, reference = (0, TOKENS, 1, 7), Model().layers[0].experts
+    batches = [
+        (x[:n], ids[0, :n]) for n, (x, ids) in zip(counts, map(batch, range(RANKS)), strict=True)
+    ]
+    inputs = [(x, ids, x[:, :TOPK]) for x, ids in batches]
+    wanted = [reference(*theirs) for theirs in inputs]
+    (torch.cat(wanted).square().sum() / RANKS).backward()
+    with new_parallel(rank, replicas=replicas) as parallel:
+        experts = Model(parallel).layers[0].experts.to(rank.device)
+        with torch.inference_mode():
+            inferred = experts(*rank.take(*inputs[rank.index]))
+        found = experts(*rank.take(*inputs[rank.index]))
+        found.square().sum().backward()
+    assert_same(inferred, found.detach())
+    assert_near(inferred.cpu(), wanted[rank.index].detach())
+    for ours, theirs in zip(experts.parameters(), reference.parameters(), strict=True):
+        assert_near(whole(ours.grad), theirs.grad)
+
+
+@collective
+def test_a_second_derivative_through_replicas_is_refused(rank):
+    x, (ids, _) = rank.take(*batch(rank.index))
+    with new_parallel(rank, replicas=1) as parallel:
+        up, down = (x.new_ones(2, HIDDEN, HIDDEN, requires_grad=True) for _ in range(2))
+        out = parallel(x, ids, x[:, :TOPK], up, down, activation=silu)
+        (grad,) = torch.autograd.grad(out.sum(), down, create_graph=True)
+        with pytest.raises(ferro_ep.UnsupportedError, match="second derivative"):
+            torch.autograd.grad(grad.sum(), up)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("rows", "width"), [(0, 8), (301, 24), (5, 1048)])
 def test_the_fused_activation_and_its_gradients(rows, width):
