@@ -19,6 +19,23 @@ fn a_new_driver_is_not_blamed_for_kernels_that_it_cannot_load() {
     assert_says(&error, &["NO_BINARY_FOR_GPU", "FERRO_EP_CUDA_ARCHS"]);
 }
 
+#[test]
+fn the_buffers_of_a_context_share_their_kernels_until_the_last_is_closed() {
+    let cluster = Cluster::of([Machine::default()]);
+    let loads = || cluster.processes[0].count("cuModuleLoadData");
+    cluster.launch(|group| {
+        let new = || Buffer::new(group, &small().build().unwrap()).unwrap();
+        let (first, modules) = (new(), loads());
+        let second = new();
+        first.close(group).unwrap();
+        new().close(group).unwrap();
+        assert!(modules > 0 && loads() == modules, "{} loads of {modules} modules", loads());
+        second.close(group).unwrap();
+        new().close(group).unwrap();
+        assert_eq!(loads(), 2 * modules);
+    });
+}
+
 fn masking() -> ConfigBuilder {
     small().mask_missing(true)
 }

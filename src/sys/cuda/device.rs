@@ -240,6 +240,11 @@ impl Device {
         result.and_then(|value| popped.map(|_| value))
     }
 
+    /// No other context of this process has had it. Drivers before 12.0 give none.
+    pub(super) fn context_id(&self) -> Option<u64> {
+        self.0.context_id
+    }
+
     /// Whether the context was destroyed since opening, even if another has taken its place.
     pub(super) fn context_is_gone(&self) -> bool {
         self.0.context_id.is_some_and(|id| match self.driver().context_id(self.context()) {

@@ -1,18 +1,37 @@
 //! Loading and launching kernels.
 
+use std::collections::BTreeMap;
 use std::ffi::CStr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 
 use super::api::{Driver, Launch, Object};
 use super::owned::Owned;
 use super::{Device, RawStream, status};
+use crate::error::lock;
 use crate::{Error, Result};
 
-/// A loaded fatbin.
+/// A loaded fatbin. The buffers of one context share it, since the driver takes milliseconds to load
+/// one, and loads one at a time.
 pub(crate) struct Module(Arc<Owned<usize>>);
 
 impl Module {
     pub(crate) fn load(device: &Device, image: &'static [u8]) -> Result<Self> {
+        /// The context's id, and the image's address.
+        type Key = (u64, usize);
+        static LOADED: Mutex<BTreeMap<Key, Weak<Owned<usize>>>> = Mutex::new(BTreeMap::new());
+
+        let Some(context) = device.context_id() else { return Self::load_anew(device, image) };
+        let (key, mut loaded) = ((context, image.as_ptr().addr()), lock(&LOADED));
+        if let Some(module) = loaded.get(&key).and_then(Weak::upgrade) {
+            return Ok(Self(module));
+        }
+        let module = Self::load_anew(device, image)?;
+        loaded.retain(|_, module| module.strong_count() > 0);
+        loaded.insert(key, Arc::downgrade(&module.0));
+        Ok(module)
+    }
+
+    fn load_anew(device: &Device, image: &'static [u8]) -> Result<Self> {
         let module = Owned::new(device, Object::Module, |driver| driver.load_module(image));
         Ok(Self(Arc::new(module.map_err(|error| blame_old_driver(device, error))?)))
     }

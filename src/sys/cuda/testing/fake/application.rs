@@ -54,7 +54,7 @@ impl Application for Process {
 
     fn reset(&self, _: usize) -> Result<()> {
         self.local("cuDevicePrimaryCtxReset", |process| {
-            process.resets += 1;
+            process.context_ids = new_context_ids();
             for (object, _) in process.objects.extract_if(|object, _| object.dies_with_context()) {
                 if let Object::Legacy(base) | Object::LegacyImport(base) = object {
                     process.regions.remove(&base);

@@ -181,11 +181,11 @@ impl Driver for Process {
         })
     }
 
-    fn context_id(&self, _: usize) -> Result<u64> {
+    fn context_id(&self, context: usize) -> Result<u64> {
         if self.with(|process| process.machine.old_driver) {
             return Err(Error::DriverTooOld { call: "cuCtxGetId" });
         }
-        self.local("cuCtxGetId", |process| Ok(process.resets))
+        self.local("cuCtxGetId", |process| Ok(process.context_ids + context as u64))
     }
 
     fn current_device(&self) -> Result<Option<usize>> {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::io::PipeWriter;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::{self, ThreadId};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -77,7 +78,8 @@ pub(super) struct ProcessState {
     pub regions: BTreeMap<u64, Region>,
     pub pool_access: Vec<(usize, MemLocation)>,
     pub threads: HashMap<ThreadId, Thread>,
-    pub resets: u64,
+    /// The id of each context is this plus its handle.
+    pub context_ids: u64,
     /// Whether a capture is under way, and still valid.
     pub capture: Option<bool>,
     pub next_handle: usize,
@@ -112,7 +114,7 @@ impl ProcessState {
             regions: BTreeMap::new(),
             pool_access: Vec::new(),
             threads: HashMap::new(),
-            resets: 0,
+            context_ids: new_context_ids(),
             capture: None,
             next_handle: 1,
         }
@@ -437,4 +439,10 @@ impl State {
         let allowed = by_pool || granted == Some(&Access::ReadWrite) || granted == Some(&need);
         require(allowed, INVALID_VALUE).map(|()| (region.memory, (address - base) as usize))
     }
+}
+
+/// Fake processes share the library's statics, so no two may use the same id.
+pub(super) fn new_context_ids() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1 << 16, Ordering::Relaxed)
 }
