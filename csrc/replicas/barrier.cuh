@@ -44,9 +44,7 @@ FERRO_DEVICE uint32_t mapping_size(const Call& call) {
 FERRO_DEVICE Cells cells_of(const Call& call, uint32_t rank, uint64_t sym_offset) {
   const TransferArgs& args = call.replicas.transfer;
   if (!sym_offset) return {peer_of(call, rank).address(call.layout.ring), args.cell_bytes};
-  const uint64_t region = own_state(call).directory.regions[(sym_offset >> REGION_SHIFT) - 1][rank];
-  return {region + (sym_offset & ((1ull << REGION_SHIFT) - 1)) + args.start,
-          replica_field(call, REPLICA_EXPERT_BYTES)};
+  return {resolve(call, rank, sym_offset) + args.start, replica_field(call, REPLICA_EXPERT_BYTES)};
 }
 
 // A warp fills `domain`, and returns the number of its live ranks.
