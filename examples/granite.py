@@ -30,7 +30,8 @@ TOLERANCE = 1e-3
 
 def load(name: str, **options: object) -> nn.Module:
     """Only the first layer is trained, to save memory. Its gradients pass through all others."""
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **options)
+    options |= {"dtype": torch.float32, "use_kernels": False}
+    model = AutoModelForCausalLM.from_pretrained(name, **options)
     model.requires_grad_(False).model.layers[0].requires_grad_(True)
     return model
 

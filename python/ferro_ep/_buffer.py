@@ -144,6 +144,7 @@ class Buffer(OnePerRank):
         self._device, self._shape, self._max_tokens = device, shape, max_tokens
         # The backward pass finds the padding by the tables, and no version counts NumPy's writes.
         self._copies_tables = device.type == "cpu" and shape.alignment > 1
+        self._trials: _overflow.Trials | None = None
         self._plan_for(max_rows)
 
     def _plan_for(self, max_rows: int | None) -> None:
@@ -161,6 +162,7 @@ class Buffer(OnePerRank):
         self._overflow = plans.overflow
         self._row_ids, self._row_weights = plans.topk_idx or slice(0), plans.weights
         self._is_compact, self._is_latency = not shape.expert_major, self._engine.is_latency_mode
+        self._can_overflow = max_rows is not None
         if max_rows is not None:
             self._trials = _overflow.Trials(self._key, self._engine, shape, max_tokens, max_rows)
 
@@ -397,11 +399,26 @@ class Buffer(OnePerRank):
         """
         topk_idx = local("topk_idx", topk_idx)
         matrix_shape("topk_idx", topk_idx)
-        if self._waits:
+        if not self._can_overflow:
             raise InvalidArgumentError("no row can overflow without max_rows; give the buffer one")
         if _needs_operator(topk_idx):
             return _operators.keep(_operators.drop_overflow(topk_idx, self._key))
         return _overflow.drop_overflow(topk_idx, self._key)
+
+    def limited(self, max_tokens: int) -> "Buffer":
+        """The same buffer for calls in which no rank has more than `max_tokens`. Local.
+
+        Without a `mode`, the limit chooses their protocol, so a buffer for prefill also decodes
+        fast. All ranks must make such a call with the same limit. Dispatch never waits, and its
+        output has room for the worst case of that limit.
+        """
+        max_tokens = as_size("max_tokens", max_tokens)
+        view = object.__new__(type(self))
+        vars(view).update(vars(self))
+        view._shape, view._max_tokens = self._shape._replace(common_tokens=max_tokens), max_tokens
+        view._plan_for(None)
+        view._waits = False
+        return view
 
     def shared_memory(self) -> AbstractContextManager[None]:
         """Puts the CUDA tensors that this thread allocates inside it in the shared heap.
@@ -429,7 +446,7 @@ class Buffer(OnePerRank):
         rows, waited, remote, network = self._engine.counters()
         rows = rows[: len(self._local_experts)]
         return Counters(
-            rows if self._waits else self._trials.without(rows), waited, remote, network
+            rows if self._trials is None else self._trials.without(rows), waited, remote, network
         )
 
     def mask(self, rank: int, *, dead: bool = False) -> None:

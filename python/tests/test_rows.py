@@ -170,6 +170,26 @@ def test_rows_past_max_rows_are_dropped(rank, mode, layout, alignment):
 
 
 @collective
+def test_a_buffer_for_prefill_decodes_within_a_limit(rank):
+    job = Job((4, 0, 3), dtype=gemm_dtype(rank))
+    with new_buffer(rank, max_tokens=1024) as buffer:
+        small = buffer.limited(4)
+        assert len(small.dispatch(*job.inputs(rank))[0]) == RANKS * 4 * TOPK
+        for _ in range(2):
+            for view in (small, buffer):
+                found = step(functools.partial(weighting_experts, view), *leaves(job, rank))
+                assert_close(found, dense_step(job, rank))
+        for refused in (lambda: buffer.limited(1025), lambda: small.dispatch(*Job((5, 5, 5)).inputs(rank))):
+            with pytest.raises(ferro_ep.InvalidArgumentError, match="token"):
+                refused()
+        # Only the choice of protocol tells these two calls apart.
+        with pytest.raises(ferro_ep.Error):
+            (small if rank.index else buffer.limited(1024)).dispatch(*job.inputs(rank))
+            buffer.synchronize()
+        buffer.regroup(None)
+
+
+@collective
 def test_dropping_needs_max_rows(rank):
     with new_buffer(rank) as buffer, pytest.raises(ferro_ep.InvalidArgumentError, match="max_rows"):
         buffer.drop_overflow(Job().inputs(rank)[1])

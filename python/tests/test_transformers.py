@@ -47,7 +47,8 @@ def load(rank, folder, kind, options, **layout):
     reference.save_pretrained(folder)
     dist.barrier()
     config = transformers.distributed.DistributedConfig(ep_implementation="ferro_ep", **layout)
-    return models.from_pretrained(folder, distributed_config=config, **options), reference
+    options = {"distributed_config": config, "use_kernels": False, **options}
+    return models.from_pretrained(folder, **options), reference
 
 
 def prompt(index):
