@@ -62,11 +62,9 @@ pub use api::tensor::{Memory, Tensor};
 pub use api::view::{DType, Element, View, ViewMut};
 #[doc(hidden)]
 pub use backend::cuda::PeerLink;
-#[doc(hidden)]
-pub use buffer::DeepEpTables;
-#[doc(hidden)]
-pub use buffer::WireMark;
 pub use buffer::{Buffer, Destination, Pending, Region};
+#[doc(hidden)]
+pub use buffer::{DeepEpTables, PlanCopies, WireMark};
 pub use cudarc;
 pub use error::{Error, Result};
 pub use half::{bf16, f16};

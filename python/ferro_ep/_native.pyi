@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias, TypeVar, final
 
 import torch
@@ -149,9 +149,14 @@ class Plan:
 class TableKernels:
     def __new__(cls, device: torch.device) -> TableKernels: ...
     def count_layout(self, topk_idx: Tensor, ranks: int, experts: int) -> tuple[Tensor, Tensor]: ...
+    def copy_matrices(self, copies: Sequence[tuple[Tensor, Tensor]]) -> None: ...
     def copy_tables(
-        self, plan: Plan, rows: int, with_ids: bool, with_weights: bool
-    ) -> tuple[Tensor | None, Tensor | None]: ...
+        self,
+        plan: Plan,
+        rows: int,
+        wanted: tuple[bool, bool, bool],
+        copies: Sequence[tuple[Tensor, Tensor]],
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]: ...
 
 @final
 class Pending:

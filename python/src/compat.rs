@@ -1,7 +1,7 @@
 //! The kernels for the small tables that DeepEP's interface returns.
 
 use ferro_ep::memory::Device;
-use ferro_ep::{DType, DeepEpTables};
+use ferro_ep::{DType, DeepEpTables, PlanCopies};
 use pyo3::prelude::*;
 
 use crate::errors::{invalid, raise};
@@ -11,6 +11,9 @@ use crate::torch::{self, Tensor, imported, tensor_type};
 
 /// A tensor, unless it was not asked for.
 type Table = Option<Py<PyAny>>;
+
+/// A matrix, and the one to copy it to.
+type Copy<'py> = (Tensor<'py>, Tensor<'py>);
 
 /// Those of one GPU. The package never drops it, since graphs may hold the kernels.
 #[pyclass(frozen, module = "ferro_ep._native")]
@@ -54,37 +57,75 @@ impl TableKernels {
         Ok((counts.tensor, in_rank.tensor))
     }
 
-    /// Returns copies of `rows` rows of a plan's received ids and weights, if they are asked for.
+    /// Copies matrices, in one launch.
+    fn copy_matrices(&self, py: Python<'_>, copies: Vec<Copy<'_>>) -> PyResult<()> {
+        self.launch(py, torch::current_stream(py, self.gpu)?, None, self.viewed(copies)?)
+    }
+
+    /// Returns `rows` rows of a plan's received ids and weights, and the ends of its groups of rows,
+    /// each if it is `wanted`. The same launch makes the `copies`.
     fn copy_tables(
         &self,
         py: Python<'_>,
         plan: &Plan,
         rows: usize,
-        with_ids: bool,
-        with_weights: bool,
-    ) -> PyResult<(Table, Table)> {
+        wanted: (bool, bool, bool),
+        copies: Vec<Copy<'_>>,
+    ) -> PyResult<(Table, Table, Table)> {
         let (layout, tensors) = (plan.layout.get(), &self.tensors);
-        if plan.engine().tensors.gpu != Some(self.gpu) || with_ids && layout.expert_major() {
-            return Err(invalid(py, "the plan has no such table on this GPU; use another".into()));
+        if plan.engine().tensors.gpu != Some(self.gpu) {
+            return Err(invalid(py, "the plan is not on this GPU; use another".into()));
         }
-        let new_table = |dtype| -> PyResult<Viewed> {
-            let dtype = tensor_type(py, dtype)?;
-            match layout.expert_major() {
-                true => tensors.column(tensors.allocator.vector(rows, dtype)?),
-                false => tensors.allocated(tensors.allocator.matrix(rows, layout.topk(), dtype)?),
+        let vector = |length, dtype| {
+            tensors.column(tensors.allocator.vector(length, tensor_type(py, dtype)?)?)
+        };
+        let by_row = |dtype| match layout.expert_major() {
+            true => vector(rows, dtype),
+            false => {
+                let dtype = tensor_type(py, dtype)?;
+                tensors.allocated(tensors.allocator.matrix(rows, layout.topk(), dtype)?)
             }
         };
-        let mut ids = with_ids.then(|| new_table(DType::I64)).transpose()?;
-        let mut weights = with_weights.then(|| new_table(DType::F32)).transpose()?;
+        let (first, end) = layout.local_experts;
+        let groups = if layout.expert_major() { end - first } else { plan.engine().domains.len() };
+        let mut ids = wanted.0.then(|| by_row(DType::I64)).transpose()?;
+        let mut weights = wanted.1.then(|| by_row(DType::F32)).transpose()?;
+        let mut ends = wanted.2.then(|| vector(groups, DType::I32)).transpose()?;
+        let copies = self.viewed(copies)?;
         plan.engine().on_stream(py, |locked| {
-            let (routed, stream) = (plan.open(locked)?, locked.stream.unwrap_or(0));
-            let ids = routed.topk_idx().zip(ids.as_mut().map(Viewed::view_mut));
-            let weights = weights.as_mut().map(|copy| (routed.weights(), copy.view_mut()));
-            // SAFETY: as above, and `open` has recorded the stream for the plan.
-            let launched =
-                py.detach(|| unsafe { self.tables.copy_tables(stream as _, ids, weights) });
-            launched.map_err(|error| raise(py, error))
+            let [ids, weights, ends] =
+                [&mut ids, &mut weights, &mut ends].map(|it| it.as_mut().map(Viewed::view_mut));
+            // This also records the stream for the plan.
+            let plan = &plan.open(locked)?;
+            let tables = Some(PlanCopies { plan, ids, weights, ends });
+            self.launch(py, locked.stream.unwrap_or(0), tables, copies)
         })?;
-        Ok((ids.map(|copy| copy.tensor), weights.map(|copy| copy.tensor)))
+        Ok([ids, weights, ends].map(|table| table.map(|it| it.tensor)).into())
+    }
+}
+
+impl TableKernels {
+    fn viewed(&self, copies: Vec<Copy<'_>>) -> PyResult<Vec<(Viewed, Viewed)>> {
+        let view = |(from, to)| {
+            let from = self.tensors.input("a matrix", from, Role::Scales)?;
+            Ok((from, self.tensors.output("its copy", to)?))
+        };
+        copies.into_iter().map(view).collect()
+    }
+
+    fn launch(
+        &self,
+        py: Python<'_>,
+        stream: usize,
+        tables: Option<PlanCopies<'_>>,
+        mut copies: Vec<(Viewed, Viewed)>,
+    ) -> PyResult<()> {
+        let views: Vec<_> =
+            copies.iter_mut().map(|(from, to)| (from.view(), to.view_mut())).collect();
+        // SAFETY: the stream and the tensors are this GPU's, and PyTorch reuses their memory only in
+        // the stream's order. The package copies only into separate parts of new tensors.
+        let launched =
+            py.detach(|| unsafe { self.tables.copy_tables(stream as _, tables, &views) });
+        launched.map_err(|error| raise(py, error))
     }
 }

@@ -34,7 +34,7 @@ pub(crate) struct Engine {
     #[pyo3(get)]
     warnings: Vec<String>,
     #[pyo3(get)]
-    domains: Vec<usize>,
+    pub(crate) domains: Vec<usize>,
     #[pyo3(get)]
     network: Option<String>,
     #[pyo3(get)]

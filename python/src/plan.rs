@@ -21,7 +21,7 @@ pub(crate) struct PlanLayout {
     tables: ferro_ep::PlanLayout,
     /// The first expert of this rank, and the one after its last.
     #[pyo3(get)]
-    local_experts: (usize, usize),
+    pub(crate) local_experts: (usize, usize),
 }
 
 /// Defines `PlanLayout`'s methods, with a getter for each of the tables that are named first.

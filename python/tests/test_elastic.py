@@ -1,5 +1,6 @@
 """The drop-in for DeepEP V2."""
 
+import ctypes
 import itertools
 import weakref
 
@@ -94,6 +95,32 @@ def test_compact_dispatch(rank, waits):
     assert_same(again[:count], rows[:count].float() * 2)
     assert_same(again_ids, row_ids)
     assert (no_weights, same, event.event) == (None, handle, None)
+    buffer.destroy()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8], ids=str)
+@WAITS
+@collective
+def test_compact_rows_bring_scales_and_all_weights(rank, waits, dtype):
+    job, buffer = Job(), new_buffer()
+    x, ids, weights = job.inputs(rank)
+    all_scales = [(100 * theirs[:, :5].abs().float()).to(dtype) for theirs in job.x]
+    scales, places = (
+        rank.take(all_scales[rank.index])[0].t().contiguous().t(),
+        job.compact(rank.index),
+    )
+    first = dispatch(buffer, (x, scales), ids, weights, do_cpu_sync=waits)
+    cached = buffer.dispatch(
+        (x, scales), None, weights * 2, handle=first[3], use_tma_aligned_col_major_sf=True
+    )
+    for factor, ((rows, row_scales), row_ids, row_weights, *_) in ((1, first), (2, cached)):
+        assert_same(rows[: len(places)], gather(job.x, places))
+        assert_same(row_scales[: len(places)], gather(all_scales, places))
+        assert_same(row_ids[: len(places)], job.local_ids(rank.index))
+        assert_same(row_weights[: len(places)], gather(job.weights, places) * factor)
+        pitch = len(rows) + -len(rows) % (16 // scales.element_size())
+        assert row_scales.stride() == ((5, 1) if factor == 1 else (1, pitch))
+        assert row_weights.is_contiguous()
     buffer.destroy()
 
 
@@ -228,6 +255,25 @@ def test_a_graph_replays_a_step_without_sync(rank, expand):
     graph.replay()
     assert found[1][-1] == len(job.compact(rank.index))
     assert_same(found[0], round_trip()[0])
+    buffer.destroy()
+
+
+@pytest.mark.gpu_only
+@pytest.mark.parametrize("expand", [False, True])
+@collective
+def test_a_decode_layer_takes_one_launch_beside_its_two(rank, expand):
+    # vLLM sizes its buffer for prefill, and gives each call a limit.
+    buffer = deep_ep.ElasticBuffer(dist.group.WORLD, None, 0, 2048, HIDDEN, TOPK)
+    x, ids, weights = Job().inputs(rank)
+    options = {"num_max_tokens_per_rank": MAX_TOKENS, "do_expand": expand, "do_cpu_sync": False}
+    table = "psum_num_recv_tokens_per_" + ("expert" if expand else "scaleup_rank")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(keep_graph=True)):
+        rows, _, _, handle, _ = buffer.dispatch(x, ids, weights, None, EXPERTS, **options)
+        getattr(handle, table)
+        buffer.combine(rows, handle)
+    nodes, raw = ctypes.c_size_t(), ctypes.c_void_p(graph.raw_cuda_graph())
+    assert ctypes.CDLL("libcuda.so.1").cuGraphGetNodes(raw, None, ctypes.byref(nodes)) == 0
+    assert nodes.value == 3
     buffer.destroy()
 
 

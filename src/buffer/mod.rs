@@ -26,7 +26,7 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 
 use self::carrier::Carrier;
-pub use self::compat::DeepEpTables;
+pub use self::compat::{DeepEpTables, PlanCopies};
 pub use self::exact::Destination;
 use self::exact::Sizing;
 pub use self::heap::Region;

@@ -124,7 +124,8 @@ class Endpoint(OnePerRank):
                 layout, x, topk_idx, weights, scales, column_major, fits_plan=True
             )
         route = Route(self, plan, out.shape[0], plan.counts)
-        return route, Received(out, out_scales, *copy_tables(plan, route.rows, *tables))
+        out_ids, out_weights, _ = copy_tables(plan, route.rows, *tables)
+        return route, Received(out, out_scales, out_ids, out_weights)
 
     def unless_bad_id(self, result: _Result) -> _Result:
         """Returns a dispatch's result, or raises the bad id that was held back, with the result."""

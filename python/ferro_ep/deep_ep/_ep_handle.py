@@ -53,15 +53,23 @@ class EPHandle:
     """
 
     def __init__(
-        self, route: Route, shape: Shape, alignment: int, capacity: int, sms: int, topk_idx: Tensor
+        self,
+        route: Route,
+        shape: Shape,
+        alignment: int,
+        capacity: int,
+        sms: int,
+        topk_idx: Tensor,
+        ends: Tensor | None,
     ) -> None:
+        """It owns `topk_idx`. `ends` is the table that servers read, if dispatch has made it."""
         self.do_expand, self.num_experts = shape.expert_major, shape.experts
         self.expert_alignment, self.num_max_tokens_per_rank = alignment, capacity
         self.num_sms = sms
         self.num_recv_tokens_per_expert_list = [round_up(n, alignment) for n in route.counts or ()]
         self._route, self._is_captured = route, route.endpoint.is_capturing()
         # A dispatch that takes new weights or the other layout routes these again.
-        self._topk_idx = topk_idx.clone()
+        self._topk_idx, self._ends = topk_idx, ends
         # The end of the dispatch, if that was asynchronous.
         self._routed: EventHandle | None = None
 
@@ -82,6 +90,8 @@ class EPHandle:
         return worst_rows(shape, self._route.endpoint.group.size, self.num_max_tokens_per_rank)
 
     def _rows_up_to_expert(self) -> Tensor:
+        if self._ends is not None and self.do_expand:
+            return self._ends
         counts, plan = self._route.expert_counts(), self._route.plan
         padding = -counts % self.expert_alignment
         if self.do_expand:
@@ -89,6 +99,8 @@ class EPHandle:
         return (counts + padding).cumsum(0, dtype=torch.int32)
 
     def _tokens_up_to_rank(self) -> Tensor:
+        if self._ends is not None and not self.do_expand:
+            return self._ends
         return Arrivals(self._route).tokens_up_to_rank()
 
     def _sources(self) -> Tensor:
@@ -103,7 +115,7 @@ class EPHandle:
     dst_buffer_slot_idx = _Table(lambda handle: handle._route.plan.memory.new_empty(0))
 
     def _make_ready(self) -> None:
-        """Lets the current stream read the plan and the ids."""
+        """Lets the current stream read the plan, the ids and the ends."""
         endpoint = self._route.endpoint
         if not endpoint.is_cuda:
             return
@@ -111,4 +123,6 @@ class EPHandle:
         if self._routed is not None and self._is_captured == endpoint.is_capturing():
             self._routed.current_stream_wait()
         self._route.use()
-        self._topk_idx.record_stream(endpoint.stream())
+        for tensor in (self._topk_idx, self._ends):
+            if tensor is not None:
+                tensor.record_stream(endpoint.stream())

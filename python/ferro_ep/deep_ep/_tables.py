@@ -1,8 +1,9 @@
 """The small tables that DeepEP's calls return. On a GPU, `csrc/compat/tables.cu` makes them."""
 
 import weakref
+from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,6 +16,18 @@ from ferro_ep.errors import InvalidArgumentError, UnsupportedError
 
 # They stay loaded for good, since graphs may hold them.
 table_kernels = cache(_native.TableKernels)
+
+# A matrix, and the new one to copy it to.
+Copy: TypeAlias = tuple[Tensor, Tensor]
+
+
+class Tables(NamedTuple):
+    """Copies from a plan, which the caller may change and keep."""
+
+    ids: Tensor | None = None
+    weights: Tensor | None = None
+    # Where the rows of each source rank end, or if they are expert-major, those of each expert.
+    ends: Tensor | None = None
 
 
 class Layout(NamedTuple):
@@ -81,19 +94,34 @@ def _state(topk_idx: Tensor, in_rank: Tensor, experts: int) -> tuple[int | None,
     return version(topk_idx), version(in_rank), experts
 
 
+def copy_matrices(copies: Sequence[Copy]) -> None:
+    """Up to three, of one device."""
+    if copies and copies[0][1].is_cuda:
+        table_kernels(copies[0][1].device).copy_matrices(copies)
+        return
+    for source, target in copies:
+        target.copy_(source.detach())
+
+
 def copy_tables(
-    plan: _native.Plan, rows: int, with_ids: bool, with_weights: bool
-) -> tuple[Tensor | None, Tensor | None]:
-    """Copies of the received ids and weights, which the caller may change and keep.
+    plan: _native.Plan,
+    rows: int,
+    with_ids: bool,
+    with_weights: bool,
+    with_ends: bool = False,
+    copies: Sequence[Copy] = (),
+) -> Tables:
+    """Rows past the plan's get -1 and 0. On a GPU, the same launch makes the `copies`.
 
-    Rows past the plan's get -1 and 0.
+    On the CPU no launch is to be saved, so it leaves the ends to the handle.
     """
-    if not (with_ids or with_weights):
-        return None, None
-    memory = plan.memory
+    wanted, memory = (with_ids, with_weights, with_ends), plan.memory
+    if not (any(wanted) or copies):
+        return Tables()
     if memory.is_cuda:
-        return table_kernels(memory.device).copy_tables(plan, rows, with_ids, with_weights)
+        return Tables(*table_kernels(memory.device).copy_tables(plan, rows, wanted, copies))
 
+    copy_matrices(copies)
     layout = plan.layout
     shape = (rows,) if layout.expert_major else (rows, layout.topk)
 
@@ -102,7 +130,7 @@ def copy_tables(
         copy.view(-1)[: len(table)] = table[: copy.numel()]
         return copy
 
-    return (
+    return Tables(
         padded(memory[layout.topk_idx], -1, torch.int64) if with_ids else None,
         padded(memory.view(torch.float32)[layout.weights], 0, torch.float32)
         if with_weights

@@ -108,7 +108,7 @@ impl TableKernels {
         let counts = (kernel_args::MAX_RANKS + kernel_args::MAX_EXPERTS) as usize;
         Ok(Self {
             count_layout: module.kernel(c"ferro_ep_count_layout", counts * size_of::<i32>())?,
-            copy_tables: module.kernel(c"ferro_ep_copy_tables", 0)?,
+            copy_tables: module.kernel(c"ferro_ep_copy_tables", 0)?.overlapping()?,
         })
     }
 }

@@ -8,6 +8,7 @@ from ferro_ep._engine import Shape, as_size, resolve_device
 from ferro_ep._group import DEFAULT_TIMEOUT, AnyGroup, Group
 from ferro_ep._shared_memory import heap_size, round_up
 from ferro_ep._tensors import check_tensor, matrix_shape, required
+from ferro_ep.deep_ep import _carried_weights
 from ferro_ep.deep_ep._arguments import (
     Bias,
     Payload,
@@ -20,10 +21,10 @@ from ferro_ep.deep_ep._arguments import (
     unpack_bias,
 )
 from ferro_ep.deep_ep._base import MOST_TOKENS, BaseBuffer, Sizes, channels, default_timeout
-from ferro_ep.deep_ep._endpoint import Endpoint, Limits, Route, Sent
+from ferro_ep.deep_ep._endpoint import Endpoint, Limits, Sent
 from ferro_ep.deep_ep._ep_handle import EPHandle, worst_rows
 from ferro_ep.deep_ep._schedule import AnyEvent
-from ferro_ep.deep_ep._tables import copy_tables
+from ferro_ep.deep_ep._tables import Copy, copy_tables
 from ferro_ep.deep_ep.utils.event import EventHandle, EventOverlap
 from ferro_ep.errors import InvalidArgumentError
 
@@ -199,25 +200,36 @@ class ElasticBuffer(BaseBuffer):
                 endpoint, sms = handle._route.endpoint, num_sms or handle.num_sms
             endpoint.engine.set_sms(sms)
 
+            carries, reweighs = weights is not None and not expand, weights is not None and expand
+            if weights is not None and carries:
+                scales = _carried_weights.join(scales, weights)
+            arrives_transposed = column_major and not carries
             # Routing again places every row as before, and takes new weights or another layout.
-            reweighs = expand and weights is not None
             if handle is None or expand != handle.do_expand or reweighs:
                 if handle is not None:
                     handle._make_ready()
-                sent = Sent(data, scales, ids, weights, (not expand, reweighs))
-                route, received = endpoint.dispatch(shape, sent, rows, column_major)
-                out, out_scales, out_ids, out_weights = received
+                sent = Sent(data, scales, ids, weights if expand else None, (False, False))
+                route, (out, out_scales, *_) = endpoint.dispatch(
+                    shape, sent, rows, arrives_transposed
+                )
             else:
                 route = handle._route
-                out, out_scales = endpoint.redispatch(route, data, scales, column_major)
-                out_ids, out_weights = copy_tables(route.plan, route.rows, not expand, False)
-            if weights is not None and not expand:
-                out_weights = _all_weights(route, weights)
+                out, out_scales = endpoint.redispatch(route, data, scales, arrives_transposed)
+
+            # In decoding each launch counts, so one makes all that is left.
+            is_new, carried = handle is None, None
+            kept_ids, copies = _copy_of(ids) if is_new else (ids, [])
+            if carries and out_scales is not None:
+                out_scales, carried, more = _carried_weights.split(
+                    out_scales, shape.topk, column_major
+                )
+                copies += more
+            tables = copy_tables(route.plan, route.rows, not expand, reweighs, is_new, copies)
+            out_ids, out_weights = tables.ids, carried if carries else tables.weights
             if stats is not None:
                 stats += route.expert_counts()
-            is_new = handle is None
             if handle is None:
-                handle = EPHandle(route, shape, alignment, capacity, sms, ids)
+                handle = EPHandle(route, shape, alignment, capacity, sms, kept_ids, tables.ends)
             event = schedule.finish(out, out_scales, out_ids, out_weights)
         if is_new:
             handle._routed = event.event
@@ -305,7 +317,9 @@ def _settings_of(
     return own
 
 
-def _all_weights(route: Route, sent: Tensor) -> Tensor:
-    """A plan knows the weights of local slots only, and V2 delivers those of all."""
-    arrived, _ = route.endpoint.redispatch(route, route.endpoint.as_rows(sent), None)
-    return arrived[:, : sent.shape[1]].clone(memory_format=torch.contiguous_format)
+def _copy_of(ids: Tensor) -> tuple[Tensor, list[Copy]]:
+    """A new tensor, and the copy that is still to fill it."""
+    if ids.dtype not in (torch.int32, torch.int64):
+        return ids.clone(), []
+    copy = ids.new_empty(ids.shape)
+    return copy, [(ids, copy)]
