@@ -5,19 +5,29 @@
 
 import torch
 
+from ferro_ep.deep_ep.buffers.allocator import (
+    BufferAllocator,
+    get_num_allocation_alignment,
+    get_num_tma_alignment,
+)
 from ferro_ep.deep_ep.buffers.elastic import ElasticBuffer, EPHandle
+from ferro_ep.deep_ep.buffers.ep import EPBuffer
 from ferro_ep.deep_ep.buffers.legacy import Buffer, Config
 from ferro_ep.deep_ep.hybrid_ep_buffer import HybridEPBuffer
 from ferro_ep.deep_ep.utils.event import EventHandle, EventOverlap
 
 __all__ = [
     "Buffer",
+    "BufferAllocator",
     "Config",
+    "EPBuffer",
     "EPHandle",
     "ElasticBuffer",
     "EventHandle",
     "EventOverlap",
     "HybridEPBuffer",
+    "get_num_allocation_alignment",
+    "get_num_tma_alignment",
     "topk_idx_t",
 ]
 

@@ -82,7 +82,7 @@ class ElasticBuffer(BaseBuffer):
         self.allow_multiple_reduction = allow_multiple_reduction
         self.prefer_overlap_with_compute = prefer_overlap_with_compute
         self.num_scaleout_ranks, self.num_scaleup_ranks = self.get_logical_domain_size()
-        self.num_rdma_ranks, self.num_nvlink_ranks = self.get_physical_domain_size()
+        self.num_rdma_ranks, self.num_nvlink_ranks = 1, self.num_ranks
         self.scaleout_rank_idx, self.scaleup_rank_idx = 0, self.rank_idx
         self._decode_limits: dict[Limits, int] = {}
         if hidden:
@@ -116,7 +116,8 @@ class ElasticBuffer(BaseBuffer):
     def get_logical_domain_size(self) -> tuple[int, int]:
         return 1, self.num_ranks
 
-    get_physical_domain_size = get_logical_domain_size
+    def get_physical_domain_size(self) -> tuple[int, int]:
+        return self.num_rdma_ranks, self.num_nvlink_ranks
 
     def get_theoretical_num_sms(
         self, num_experts: int, num_topk: int, *rates: float, **named_rates: float
@@ -276,7 +277,7 @@ class ElasticBuffer(BaseBuffer):
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         """Returns the unweighted sums, each slot's weight from its expert's rank, and the event."""
-        route, (first, second) = _checked(handle)._route, unpack_bias(bias)
+        route, (first, second) = checked(handle)._route, unpack_bias(bias)
         endpoint, events = route.endpoint, (previous_event, previous_event_before_epilogue)
         with self._schedule(endpoint.device, async_with_compute_stream, *events) as schedule:
             x, weights = schedule.take("x", x), schedule.take("topk_weights", topk_weights)
@@ -297,7 +298,7 @@ def _usual_tokens(limit: int) -> int:
     return round_up(max(limit, 1), MOST_TOKENS)
 
 
-def _checked(handle: object) -> EPHandle:
+def checked(handle: object) -> EPHandle:
     return check_handle(handle, EPHandle, "dispatch")
 
 
@@ -307,7 +308,7 @@ def _settings_of(
     topk_idx: Tensor | None,
     do_cpu_sync: bool | None,
 ) -> tuple[int, int, int]:
-    own = (_checked(handle).num_experts, handle.num_max_tokens_per_rank, handle.expert_alignment)
+    own = (checked(handle).num_experts, handle.num_max_tokens_per_rank, handle.expert_alignment)
     differs = any(value not in (None, kept) for value, kept in zip(given, own, strict=True))
     if differs or topk_idx is not None or do_cpu_sync:
         raise InvalidArgumentError(

@@ -1,6 +1,7 @@
 """Points in a CUDA stream. Without a GPU, calls end before they return and these do nothing."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -42,15 +43,18 @@ class EventOverlap:
         self.hook_after_wait: Callable[[], object] | None = None
         self._release_on_exit = False
 
-    def current_stream_wait(self, release_handle: bool = False) -> None:
-        """Makes the current stream wait for the call, then runs the hook, once."""
+    def current_stream_wait(self, release_handle: bool = False) -> Any:
+        """Makes the current stream wait for the call. The first wait returns the hook's result."""
         if self.event is not None:
             self.event.current_stream_wait()
         hook, self.hook_after_wait = self.hook_after_wait, None
-        if hook is not None:
-            hook()
+        result = None if hook is None else hook()
         if release_handle:
             self.event = None
+        return result
+
+    def wait(self) -> Any:
+        return self.current_stream_wait()
 
     def register_hook_after_wait(self, hook_after_wait: Callable[[], object]) -> None:
         if self.hook_after_wait is not None:
