@@ -125,7 +125,8 @@ struct PlanRef {
   uint64_t row_weights;     // f32[budget][topk] if compact, else f32[budget]
   uint32_t experts, topk, expert_major, alignment, expert_capacity;
   uint32_t local_experts, budget, chunk_stride, entry_capacity;
-  uint32_t common_tokens;  // no rank has more, as all ranks know
+  uint32_t common_tokens;   // no rank has more, as all ranks know
+  uint32_t leaves_padding;  // dispatch need not zero the padding rows, only their weights
 };
 
 // ---- The window: the part of each rank's symmetric heap that the protocols own ----

@@ -27,7 +27,7 @@ static __device__ __noinline__ void pad(const Call& call, uint32_t worker) {
         job - expert * helpers, helpers);
     each_lane(rows.end - rows.first,
               [&](uint32_t i) { at<float>(plan.row_weights)[rows.first + i] = 0; });
-    zero_rows(call, rows);
+    if (!plan.leaves_padding) zero_rows(call, rows);
   }
 }
 

@@ -57,6 +57,9 @@ class Shape(NamedTuple):
     expert_major: bool = False
     alignment: int = 1
     capacity: int | None = None
+    zeroes_padding: bool = True
+    # The most tokens of any rank, if that is below the engine's limit.
+    common_tokens: int | None = None
 
 
 class OnePerRank:

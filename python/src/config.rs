@@ -32,7 +32,7 @@ struct Settings {
 
 /// The fields of `ferro_ep._engine.Shape`, in their order.
 #[derive(Clone, Copy, FromPyObject)]
-pub(crate) struct Shape(usize, usize, bool, usize, Option<usize>);
+pub(crate) struct Shape(usize, usize, bool, usize, Option<usize>, bool, Option<usize>);
 
 impl Shape {
     pub(crate) fn experts(self) -> usize {
@@ -48,9 +48,11 @@ impl Shape {
     }
 
     pub(crate) fn spec(self) -> PlanSpec {
-        let Self(experts, topk, expert_major, alignment, capacity) = self;
+        let Self(experts, topk, expert_major, alignment, capacity, zeroes_padding, common_tokens) =
+            self;
         let new = if expert_major { PlanSpec::expert_major } else { PlanSpec::compact };
-        let spec = new(experts, topk).expert_alignment(alignment);
+        let spec = new(experts, topk).expert_alignment(alignment).zero_padding(zeroes_padding);
+        let spec = common_tokens.map_or(spec, |tokens| spec.common_max_tokens(tokens));
         capacity.map_or(spec, |rows| spec.expert_capacity(rows))
     }
 }

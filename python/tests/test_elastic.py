@@ -131,7 +131,11 @@ def test_expanded_dispatch_of_fp8(rank, waits):
     _, ids, weights = job.inputs(rank)
     values, scales = zip(*(quantized(x, power_of_two=False) for x in job.x), strict=True)
     x = tuple(rank.take(values[rank.index], scales[rank.index]))
-    options = {"do_expand": True, "use_tma_aligned_col_major_sf": True}
+    options = {
+        "do_expand": True,
+        "use_tma_aligned_col_major_sf": True,
+        "do_zero_padding": not waits,
+    }
     first = dispatch(buffer, x, ids, weights, expert_alignment=6, do_cpu_sync=waits, **options)
     handle = first[3]
     cached = buffer.dispatch(x, topk_weights=weights * 2, handle=handle, **options)[:4]

@@ -22,6 +22,7 @@ pub struct PlanSpec {
     pub(crate) topk: usize,
     pub(crate) expert_major: bool,
     pub(crate) alignment: usize,
+    pub(crate) zeroes_padding: bool,
     pub(crate) expert_capacity: Option<usize>,
     pub(crate) max_tokens: Option<usize>,
     pub(crate) common_max_tokens: Option<usize>,
@@ -40,6 +41,7 @@ impl PlanSpec {
             topk,
             expert_major: false,
             alignment: 1,
+            zeroes_padding: true,
             expert_capacity: None,
             max_tokens: None,
             common_max_tokens: None,
@@ -56,6 +58,12 @@ impl PlanSpec {
     /// Pads each expert's rows with zeros to a multiple of `rows`. Expert-major only.
     pub fn expert_alignment(self, rows: usize) -> Self {
         Self { alignment: rows, ..self }
+    }
+
+    /// With `false`, the padding rows and their scales are undefined, and only their weights are 0.
+    /// That speeds up decoding, where padding can far outnumber the rows. Ranks need not agree on it.
+    pub fn zero_padding(self, zeroes: bool) -> Self {
+        Self { zeroes_padding: zeroes, ..self }
     }
 
     /// Starts local expert `e` at row `e * rows`, for a `[local experts, rows, hidden]` output.

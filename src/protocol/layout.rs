@@ -290,6 +290,7 @@ impl PlanSizes {
             chunk_stride: self.chunk_stride as u32,
             entry_capacity: self.entries as u32,
             common_tokens: self.common_tokens as u32,
+            leaves_padding: (!self.spec.zeroes_padding).into(),
         }
     }
 }

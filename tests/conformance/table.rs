@@ -228,6 +228,7 @@ pub const SCENARIOS: &[(&str, Scenario, Columns)] = rows! {
     decode::a_decode_step => HL | HDL | LL | DL | NET,
     decode::a_few_tokens_of_any_payload => LL,
     decode::a_combine_in_slices => LL,
+    decode::padding_is_left_alone_on_request => LL,
     decode::a_buffer_for_prefill_also_decodes => HL | LL,
     decode::split_calls_in_every_order_with_slow_ranks => HL | HDL | LL | DL,
     decode::calls_that_would_overtake_too_far_are_refused => HL | HDL | LL | DL,

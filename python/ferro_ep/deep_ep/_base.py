@@ -112,7 +112,8 @@ class BaseBuffer(OnePerRank):
         if not decodes:
             # Shapes that take turns then need no engine each.
             limits = Limits(*map(max, zip(limits, *(it.limits for it in alike), strict=True)))
-            return self._set_up_with_heap(device, self._settings(limits, "throughput"), decodes)
+            # With no mode, a call that gives a small common limit still decodes fast.
+            return self._set_up_with_heap(device, self._settings(limits, None), decodes)
         if (refusal := self._refusal_of_latency_mode(device, limits)) is None:
             return self._set_up(device, self._settings(limits, "latency"), decodes)
         endpoint = self._set_up_with_heap(device, self._settings(limits, "throughput"), decodes)

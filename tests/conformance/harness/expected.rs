@@ -168,7 +168,7 @@ pub fn check_dot_products(placement: &Placement, rank: usize, tables: &Tables, f
     }
 }
 
-fn with_poisoned_padding(placement: &Arc<Placement>, rank: usize, rows: Table) -> Table {
+pub fn with_poisoned_padding(placement: &Arc<Placement>, rank: usize, rows: Table) -> Table {
     let placement = placement.clone();
     Table::new(rows.dtype, rows.shape(), move |row, bytes| {
         match placement.inboxes[rank].rows[row] {

@@ -148,6 +148,14 @@ impl Prepared {
             Tables::new(&self.step, &Arc::new(thinned), &fixture.buffer).combined;
     }
 
+    /// Expects dispatch to write neither the padding rows nor their scales.
+    pub fn leave_padding(&mut self, rank: usize) {
+        let Tables { received, received_scales, .. } = &mut self.tables;
+        for table in received_scales.iter_mut().chain([received]) {
+            *table = expected::with_poisoned_padding(&self.placement, rank, table.clone());
+        }
+    }
+
     /// The calls of a forward and a backward pass.
     pub fn calls(&self) -> Vec<Call> {
         let mut calls = vec![Call::Dispatch, Call::Combine, Call::CombineWeights];

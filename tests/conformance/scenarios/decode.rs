@@ -280,6 +280,19 @@ pub fn a_few_tokens_of_any_payload(rank: Rank) {
     });
 }
 
+pub fn padding_is_left_alone_on_request(rank: Rank) {
+    rank.with(rank.config(9, 272, 4), |fixture| {
+        let payload = Payload::Quantized { format: ScaleFormat::F32, to: Strides::Dense };
+        let step = Step { tokens: vec![9, 1, 4], payload, layout: LAYOUTS[1], ..Step::default() };
+        let mut prepared = Prepared::new(fixture, &step);
+        let spec = prepared.placement.spec(rank.index()).row_budget(prepared.plan.row_budget());
+        prepared.plan = fixture.buffer.plan(spec.zero_padding(false)).unwrap();
+        prepared.leave_padding(rank.index());
+        prepared.run_call(fixture, Call::Dispatch);
+        prepared.run_call(fixture, Call::Combine);
+    });
+}
+
 pub fn a_combine_in_slices(rank: Rank) {
     let compact = Step { biases: 1, in_rank_order: true, ..Step::in_slices() };
     rank.with(rank.config(compact.tokens[0], compact.hidden, compact.topk), |fixture| {

@@ -31,8 +31,8 @@ from ferro_ep.errors import InvalidArgumentError
 __all__ = ["EPHandle", "ElasticBuffer"]
 
 _DEFAULT_SMS = 16
-# A buffer of at most this limit decodes in an engine of its own. Servers give such a limit in every
-# call, whatever the batch.
+# A buffer of at most this limit decodes in an engine of its own, since SGLang gives that limit in
+# every call, whatever the batch. In a larger buffer, each call's limit chooses the protocol.
 _MOST_DECODE_TOKENS = 1024
 
 
@@ -161,7 +161,7 @@ class ElasticBuffer(BaseBuffer):
     ) -> tuple[Payload, Tensor | None, Tensor | None, EPHandle, EventOverlap]:
         """Returns the rows, their local ids unless expanded, their weights, handle and event.
 
-        Padding between experts is always zero.
+        Padding between experts is zero, unless the call neither waits nor has `do_zero_padding`.
         """
         (data, scales), expand = unpack(x), bool(do_expand)
         device, column_major = required("x", data).device, bool(use_tma_aligned_col_major_sf)
@@ -196,6 +196,12 @@ class ElasticBuffer(BaseBuffer):
                 waits, sms = do_cpu_sync is None or do_cpu_sync, num_sms or _DEFAULT_SMS
                 rows = None if waits else worst_rows(shape, self.num_ranks, capacity)
                 endpoint = self._endpoint_for(data, shape.topk, capacity, waits)
+                if not waits:
+                    # An engine for decoding takes any limits, even ones that differ between ranks.
+                    common = None if self._endpoints[endpoint] else capacity
+                    shape = shape._replace(
+                        zeroes_padding=bool(do_zero_padding), common_tokens=common
+                    )
             else:
                 rows = handle.num_expanded_tokens if expand else handle.num_recv_tokens
                 endpoint, sms = handle._route.endpoint, num_sms or handle.num_sms
