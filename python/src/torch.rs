@@ -1,11 +1,13 @@
 //! The functions of PyTorch that the binding calls, as `ferro_ep._torch_compat` names them.
 
 use std::cell::Cell;
+use std::collections::VecDeque;
 
 use ferro_ep::DType;
+use parking_lot::Mutex;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::IntoPyDict;
+use pyo3::types::{IntoPyDict, PyTuple};
 
 pub(crate) type Tensor<'py> = Bound<'py, PyAny>;
 /// A `torch.dtype`.
@@ -61,6 +63,20 @@ pub(crate) struct Allocator {
     one_of_several: Option<usize>,
     /// Takes half the time of `torch.empty`, but serves only the current GPU.
     direct: Option<Py<PyAny>>,
+    /// The arguments of its last calls, newest first. A decode step repeats a few sizes, and is
+    /// spared making their tuples again.
+    recent: Mutex<VecDeque<(Size, Py<PyTuple>)>>,
+}
+
+const RECENT_SIZES: usize = 16;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Size {
+    rows: usize,
+    /// A vector has none.
+    columns: Option<usize>,
+    /// The address of the `torch.dtype`, which the arguments keep alive.
+    dtype: usize,
 }
 
 impl Allocator {
@@ -74,6 +90,7 @@ impl Allocator {
             device: device.clone().unbind(),
             one_of_several,
             direct: compat!(device.py(), "direct_allocator")?.call1((device,))?.extract()?,
+            recent: Mutex::default(),
         })
     }
 
@@ -82,7 +99,7 @@ impl Allocator {
         length: usize,
         dtype: &TensorType<'py>,
     ) -> PyResult<Tensor<'py>> {
-        self.strided((length,), (1,), dtype)
+        self.empty(length, None, dtype)
     }
 
     pub(crate) fn matrix<'py>(
@@ -91,23 +108,45 @@ impl Allocator {
         columns: usize,
         dtype: &TensorType<'py>,
     ) -> PyResult<Tensor<'py>> {
-        self.strided((rows, columns), (columns.max(1), 1), dtype)
+        self.empty(rows, Some(columns), dtype)
     }
 
-    fn strided<'py, T: IntoPyObject<'py>>(
+    fn empty<'py>(
         &self,
-        shape: T,
-        strides: T,
+        rows: usize,
+        columns: Option<usize>,
         dtype: &TensorType<'py>,
     ) -> PyResult<Tensor<'py>> {
-        let py = dtype.py();
+        let (py, arguments) = (dtype.py(), self.arguments(rows, columns, dtype)?);
         if let Some(direct) = &self.direct
             && self.is_current(py)?
         {
-            return direct.bind(py).call1((shape, strides, dtype));
+            return direct.bind(py).call1(arguments);
         }
         let options = [("dtype", dtype), ("device", self.device.bind(py))].into_py_dict(py)?;
-        imported!(py, "torch", "empty_strided")?.call((shape, strides), Some(&options))
+        imported!(py, "torch", "empty_strided")?.call(arguments.get_slice(0, 2), Some(&options))
+    }
+
+    /// The shape, the strides and the type.
+    fn arguments<'py>(
+        &self,
+        rows: usize,
+        columns: Option<usize>,
+        dtype: &TensorType<'py>,
+    ) -> PyResult<Bound<'py, PyTuple>> {
+        let (py, size) = (dtype.py(), Size { rows, columns, dtype: dtype.as_ptr() as usize });
+        if let Some((_, known)) = self.recent.lock().iter().find(|(other, _)| *other == size) {
+            return Ok(known.bind(py).clone());
+        }
+        // This can start the garbage collector, which may release the GIL, so no lock is held.
+        let arguments = match columns {
+            Some(columns) => ((rows, columns), (columns.max(1), 1), dtype).into_pyobject(py),
+            None => ((rows,), (1,), dtype).into_pyobject(py),
+        }?;
+        let mut recent = self.recent.lock();
+        recent.truncate(RECENT_SIZES - 1);
+        recent.push_front((size, arguments.clone().unbind()));
+        Ok(arguments)
     }
 
     fn is_current(&self, py: Python<'_>) -> PyResult<bool> {
