@@ -5,9 +5,10 @@ use std::sync::{LazyLock, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
+use cudarc::driver::sys::CUctx_flags;
 use ferro_ep::group::{Bootstrap, MpiGroup, ThreadGroup};
 use ferro_ep::memory::{Device, Topology};
-use ferro_ep::{Backend, Buffer, Config, ConfigBuilder, Mode, Network};
+use ferro_ep::{Backend, Buffer, Config, ConfigBuilder, Mode, Network, cuda_call};
 
 use super::fixture::RankFixture;
 use super::simulator::{self, Domains, SimulatedRank};
@@ -17,6 +18,9 @@ use ferro_ep::testing::mpirun;
 const GROUP_TIMEOUT: Duration = Duration::from_secs(120);
 /// Set for the copies of the test program that are ranks.
 const IS_RANK: &str = "FERRO_EP_TEST_RANK";
+/// How many SMs all ranks may take together, where other tests run on the GPU at the same time.
+const SM_LIMIT: &str = "FERRO_EP_TEST_SMS";
+const DEFAULT_SMS: usize = 16;
 const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
 
 pub type Scenario = fn(Rank);
@@ -142,6 +146,14 @@ impl TestConfig {
     }
 }
 
+/// Its waits leave their cores to the ranks and proxies that they wait for.
+fn open_gpu(ordinal: usize) -> Device {
+    let flags = CUctx_flags::CU_CTX_SCHED_YIELD as u32;
+    // SAFETY: it takes no pointer.
+    unsafe { cuda_call!(cuDevicePrimaryCtxSetFlags_v2(ordinal as i32, flags)) }.unwrap();
+    Device::open(ordinal).unwrap()
+}
+
 /// One rank of a scenario.
 #[derive(Clone, Copy)]
 pub struct Rank<'a> {
@@ -187,6 +199,15 @@ impl<'a> Rank<'a> {
         (256 / self.count()).min(96) << 20
     }
 
+    /// `wanted`, or as many SMs as this rank may take if those are fewer.
+    pub fn sms(self, wanted: usize) -> usize {
+        self.sm_limit().map_or(wanted, |limit| wanted.min(limit))
+    }
+
+    fn sm_limit(self) -> Option<usize> {
+        env::var(SM_LIMIT).ok().map(|sms| sms.parse::<usize>().expect(SM_LIMIT) / self.count())
+    }
+
     pub fn topology(self) -> Topology {
         (self.test_config.topology)(self.count())
     }
@@ -197,12 +218,15 @@ impl<'a> Rank<'a> {
         if on_gpu && !is_simulated {
             // This keeps the contexts alive. Otherwise each buffer would create and destroy them.
             static CONTEXTS: OnceLock<Vec<Device>> = OnceLock::new();
-            let open = |ordinal| Device::open(ordinal).unwrap();
-            CONTEXTS.get_or_init(|| (0..Device::count().unwrap()).map(open).collect());
+            CONTEXTS.get_or_init(|| (0..Device::count().unwrap()).map(open_gpu).collect());
         }
-        Config::builder(tokens, hidden, topk)
+        let sms = match is_simulated {
             // The simulator's time grows with the number of threads.
-            .sms(is_simulated.then_some(if self.count() <= 12 { 2 } else { 1 }))
+            true => Some(if self.count() <= 12 { 2 } else { 1 }),
+            false => self.sm_limit().filter(|&limit| limit < DEFAULT_SMS),
+        };
+        Config::builder(tokens, hidden, topk)
+            .sms(sms)
             .backend(self.test_config.backend)
             .mode(self.test_config.mode)
             .plain_loads(self.test_config.plain_loads)

@@ -72,11 +72,11 @@ pub fn sm_budgets_that_differ(rank: Rank) {
     let step = Step { tokens: vec![400, 130, 257], topk: 8, hidden: 144, ..Step::default() };
     let payload = Payload::Quantized { format: ScaleFormat::F32, to: Strides::ColumnMajor };
     for budgets in [[1, 1, 1], [1, 16, 3], [7, 2, 12]] {
-        let sms = budgets[rank.index() % budgets.len()];
+        let sms = rank.sms(budgets[rank.index() % budgets.len()]);
         rank.with(rank.config(400, 144, 8).sms(sms), |fixture| {
             assert_eq!(fixture.buffer.sms(), Some(sms));
             step.run_every_way(fixture);
-            assert_eq!(fixture.buffer.set_sms(5), Some(5));
+            assert_eq!(fixture.buffer.set_sms(rank.sms(5)), Some(rank.sms(5)));
             let row_arenas = vec![Shared, Ordinary];
             Step { layout: EXPERT_MAJOR, payload, row_arenas, ..step.clone() }.run(fixture);
         });
@@ -86,7 +86,7 @@ pub fn sm_budgets_that_differ(rank: Rank) {
 /// The oracle only bounds the dot products, so their bits are compared with the host backend's.
 pub fn dot_products_are_reproducible(rank: Rank) {
     let grad_weights = |rank: Rank, sms, arena| {
-        rank.with(rank.config(12, 7168, 4).sms(sms), |fixture| {
+        rank.with(rank.config(12, 7168, 4).sms(rank.sms(sms)), |fixture| {
             [(DType::Bf16, 7168), (DType::F16, 2880), (DType::F32, 4104), (DType::Bf16, 8)].map(
                 |(dtype, hidden)| {
                     let (tokens, row_arenas) = (vec![12, 5], vec![arena]);
