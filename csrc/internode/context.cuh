@@ -280,6 +280,10 @@ struct InternodeCtx {
                                 : call.proxy.region + source_mailbox(domain);
   }
 
+  FERRO_DEVICE uint64_t own_frame(uint32_t domain, uint32_t chunk) const {
+    return own_mailbox(domain) + frame(chunk);
+  }
+
   // In a forwarder's window: the cell for a token's addends.
   FERRO_DEVICE uint64_t addends(uint32_t section, uint32_t chunk, uint32_t in_chunk) const {
     const uint32_t frame = section * call.ring.chunks + frame_index(chunk);
@@ -304,6 +308,8 @@ struct InternodeCtx {
     const uint32_t table = section * MAX_FRAMES + frame_index(chunk);
     return flag_of(call.internode.served, table * call.internode.members + rank_info(rank).member);
   }
+
+  FERRO_DEVICE uint64_t counted_flag() const { return FERRO_STATE_OFFSET(call, counted); }
 
   FERRO_DEVICE uint64_t requested_flag(uint32_t source) const {
     return flag_of(FERRO_STATE_OFFSET(call, requested), source);

@@ -108,8 +108,8 @@ FERRO_DEVICE bool reply(InternodeWarp<kUseTma>& warp, uint32_t source, Job job) 
   warp.smem.acquire();
 
   const uint32_t in_region = warp.region_mailbox(section) + warp.frame(chunk);
-  const uint64_t to = is_own ? warp.own_mailbox(warp.own_domain) + warp.frame(chunk)
-                             : call.proxy.region + in_region;
+  const uint64_t to =
+      is_own ? warp.own_frame(warp.own_domain, chunk) : call.proxy.region + in_region;
   Range bytes{};
   if (warp.reply() == Reply::Sums) {
     const bool leads = is_there && lane() == mine.leader();

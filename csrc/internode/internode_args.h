@@ -92,7 +92,7 @@ struct alignas(128) InternodeState {
   KeptRequests kept;
 
   // ---- Of the latest kernel. Early jobs also read the inlets and sources that it has left. ----
-  uint64_t has_counted, verdict;
+  uint64_t counted, verdict;
   uint32_t first_tickets, early_tickets;
   uint32_t longest_batch;
   Inlet inlets[MAX_RANKS];

@@ -45,20 +45,30 @@ struct ChunkLane : SlotLane {
   FERRO_DEVICE uint32_t leader() const { return highest(token_lanes); }
 };
 
+// The domain that a slot of this rank's own tokens names, or `NO_RANK` if it names no live rank. A
+// call that routes reads the ids, so that it can pack its rows while the slots are being counted.
+FERRO_DEVICE uint32_t domain_of_slot(const InternodeCtx& ctx, uint32_t index) {
+  const Call& call = ctx.call;
+  if (ctx.routes()) {
+    const uint64_t id = given_expert_id(call, index);
+    return id < call.plan.experts ? rank_info(ExpertMap(call).owner(id)).domain : NO_RANK;
+  }
+  const SendSlot slot = load_vector(at<SendSlot>(call.plan.slots) + index);
+  return slot.flags ? rank_info(slot.rank).domain : NO_RANK;
+}
+
 // A lane's slot in a job on this rank's own tokens.
 struct SourceLane : ChunkLane {
   uint32_t call_token, index;  // in the call
-  SendSlot planned;
-  uint32_t domain;  // `NO_RANK` if the slot names no rank that is live
-  bool has_row;     // a token's row for a domain stands at its last slot there
+  uint32_t domain;             // as `domain_of_slot`
+  bool has_row;                // a token's row for a domain stands at its last slot there
 
   // An unready plan may hold anything, and is not read.
-  FERRO_DEVICE SourceLane(const Call& call, uint32_t chunk, Range tokens, bool is_ready = true)
-      : ChunkLane(call, tokens), call_token(chunk * call.chunk_tokens + in_chunk) {
+  FERRO_DEVICE SourceLane(const InternodeCtx& ctx, uint32_t chunk, Range tokens, bool is_ready)
+      : ChunkLane(ctx.call, tokens), call_token(chunk * ctx.call.chunk_tokens + in_chunk) {
+    const Call& call = ctx.call;
     index = call_token * call.plan.topk + slot;
-    planned =
-        has_token && is_ready ? load_vector(at<SendSlot>(call.plan.slots) + index) : SendSlot{};
-    domain = planned.flags ? rank_info(planned.rank).domain : NO_RANK;
+    domain = has_token && is_ready ? domain_of_slot(ctx, index) : NO_RANK;
     const uint32_t alike = lanes_equal(ballot(domain != NO_RANK), domain, call.internode.domains);
     has_row = domain != NO_RANK && lane() == highest(alike & token_lanes);
   }

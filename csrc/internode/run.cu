@@ -59,7 +59,8 @@ class InternodeKernel {
     load_findings();
 
     const bool is_ready_here = self_.sends() && is_ready(header);
-    const bool begins = self_.sends() && begin(header, leads, is_refused);
+    const bool begins = self_.sends() && !is_refused;
+    if (begins && leads) begin(header);
     const Early early = begins && is_ready_here ? early_steps(self_, header) : Early::Nothing;
     uint32_t verdict = VERDICT_PROCEED;
     // One loop, so that the long code of the jobs exists once.
@@ -106,20 +107,12 @@ class InternodeKernel {
     return self_.reply() == Reply::Sums ? self_.sends() : self_.receives() || self_.only_forwards();
   }
 
-  // The leading block writes the opening. Returns whether the requests may follow.
-  FERRO_DEVICE bool begin(const CallHeader& header, bool leads, bool is_refused) {
-    if (leads && !is_refused) {
-      write_opening(self_, header);
-      self_.smem.sync_before_copy();
-    }
-    if (self_.routes()) {
-      const uint64_t word = call_.window + FERRO_STATE_OFFSET(call_, has_counted);
-      is_refused |=
-          from_leader(leads, word, is_refused ? VERDICT_STOP : VERDICT_PROCEED) == VERDICT_STOP;
-    } else if (leads) {
-      __syncthreads();
-    }
-    return !is_refused;
+  // The leading block writes the opening.
+  FERRO_DEVICE void begin(const CallHeader& header) {
+    write_opening(self_, header);
+    self_.smem.sync_before_copy();
+    __syncthreads();
+    if (self_.routes() && warp() == warps() - 1) self_.publish(self_.counted_flag(), 0);
   }
 
   // Every block then has the verdict, and unless that is to stop, all that the leader has found.
@@ -152,8 +145,7 @@ class InternodeKernel {
   // The last warp of the grid.
   FERRO_DEVICE void end_call(uint32_t verdict) {
     InternodeState& state = self_.state();
-    if (lane() == 0)
-      state.has_counted = state.verdict = state.first_tickets = state.early_tickets = 0;
+    if (lane() == 0) state.verdict = state.first_tickets = state.early_tickets = 0;
     // A rank that was masked meanwhile may have read the mailboxes of a later call.
     const bool has_timed_out = timed_out_rank(call_) != kNone;
     bool failed = ballot(has_timed_out | is_masked_by_peers(call_) | control(call_).poisoned);

@@ -37,20 +37,42 @@ template <bool kUseTma>
 FERRO_DEVICE const uint32_t* find_tokens(InternodeWarp<kUseTma>& warp, uint32_t chunk,
                                          uint32_t size) {
   const Call& call = warp.call;
-  const uint32_t topk = call.plan.topk;
-  const SendSlot* slots = at<SendSlot>(call.plan.slots) + chunk * call.chunk_tokens * topk;
+  const uint32_t topk = call.plan.topk, first = chunk * call.chunk_tokens * topk;
   uint32_t* bitmaps = warp.smem.template data<uint32_t>(0);
   warp.smem.wait_until_free();
   each_lane(call.internode.domains, [&](uint32_t domain) { bitmaps[domain] = 0; });
   __syncwarp();
 #pragma unroll 4
   for (uint32_t index = lane(); index < size * topk; index += 32) {
-    const SendSlot slot = load_vector(slots + index);
-    if (slot.flags && is_live(slot.rank))
-      atomicOr(bitmaps + rank_info(slot.rank).domain, 1u << small_div(index, topk));
+    const uint32_t domain = domain_of_slot(warp, first + index);
+    if (domain != NO_RANK) atomicOr(bitmaps + domain, 1u << small_div(index, topk));
   }
   __syncwarp();
   return bitmaps;
+}
+
+// Writes a job's slots into the requests. Each lane that has a row brings its domain's `own_frame`.
+// Returns false if the call is lost.
+FERRO_DEVICE bool write_slots(const InternodeCtx& ctx, uint32_t chunk, const SourceLane& mine,
+                              Frame own_frame) {
+  const Call& call = ctx.call;
+  __syncwarp();  // every lane starts its copies before any acquires another flag
+  if (ctx.routes() && !wait_for(call, ctx.chunk_awaited(ctx.counted_flag(), 0), call.rank))
+    return false;
+  SendSlot slot{};
+  if (mine.domain != NO_RANK) slot = load_vector(at<SendSlot>(call.plan.slots) + mine.index);
+  if (ctx.reply() == Reply::Sums && slot.flags)
+    slot = CombineRule{call}.at_source(slot, mine.index);
+  for (uint32_t lanes = ballot(mine.has_row); lanes;) {
+    const uint32_t domain = shfl_from(lowest(lanes), mine.domain);
+    const Frame frame{call, shfl_from(lowest(lanes), own_frame.tokens)};
+    if (mine.has_token && frame.has(mine.in_chunk)) {
+      remote::store_vector(ctx.own_frame(domain, chunk) + frame.slot(mine.in_chunk, mine.slot),
+                           mine.domain == domain ? bit_cast<uint4>(slot) : uint4{});
+    }
+    lanes &= ~ballot(mine.domain == domain);
+  }
+  return true;
 }
 
 // Step 1: writes some tokens into the request for each domain that they name. Returns false if the
@@ -64,38 +86,25 @@ FERRO_DEVICE bool request(InternodeWarp<kUseTma>& warp, Job job, bool is_ready) 
     const Awaited freed = warp.chunk_awaited(warp.finished_flag(chunk), chunk - call.ring.chunks);
     if (!wait_for(call, freed, call.rank)) return false;
   }
-  const SourceLane mine(call, chunk, Range{0, size}.step(job.index, call.job_tokens), is_ready);
+  const SourceLane mine(warp, chunk, Range{0, size}.step(job.index, call.job_tokens), is_ready);
   const uint32_t* bitmaps = find_tokens(warp, chunk, is_ready ? size : 0);
-  const auto frame_for = [&](uint32_t domain) {
-    return warp.own_mailbox(domain) + warp.frame(chunk);
-  };
   each_lane(job.is_first() ? call.internode.domains : 0, [&](uint32_t domain) {
     warp.sent().tokens[warp.frame_index(chunk)][domain] = bitmaps[domain];
-    remote::store(frame_for(domain), bitmaps[domain]);
+    remote::store(warp.own_frame(domain, chunk), bitmaps[domain]);
   });
 
-  const SendSlot slot = warp.reply() == Reply::Sums && mine.planned.flags
-                            ? CombineRule{call}.at_source(mine.planned, mine.index)
-                            : mine.planned;
-  for (uint32_t lanes = ballot(mine.has_row && job.slice == 0); lanes;) {
-    const uint32_t domain = shfl_from(lowest(lanes), mine.domain);
-    const Frame frame{call, bitmaps[domain]};
-    if (mine.has_token && frame.has(mine.in_chunk)) {
-      remote::store_vector(frame_for(domain) + frame.slot(mine.in_chunk, mine.slot),
-                           mine.domain == domain ? bit_cast<uint4>(slot) : uint4{});
-    }
-    lanes &= ~ballot(mine.domain == domain);
-  }
+  // Packing overwrites the bitmaps.
+  const Frame frame{call, mine.has_row ? bitmaps[mine.domain] : 0};
   if (warp.sends_rows()) {
     const uint64_t row =
-        mine.has_row ? frame_for(mine.domain) + Frame{call, bitmaps[mine.domain]}.row(mine.in_chunk)
-                     : 0;
+        mine.has_row ? warp.own_frame(mine.domain, chunk) + frame.row(mine.in_chunk) : 0;
     const Awaited earlier =
         warp.chunk_awaited(warp.forwarded_flag(call.rank, 0, chunk / 2), chunk / 2);
     if (warp.is_paced(chunk) && !wait_for(call, earlier, call.rank)) return false;
     warp.smem.acquire();
     pack_token(warp, mine, job, row);
   }
+  if (job.slice == 0 && !write_slots(warp, chunk, mine, frame)) return false;
   end_request_job(warp, chunk, job.slices);
   return true;
 }
@@ -127,7 +136,7 @@ FERRO_DEVICE bool finish(InternodeWarp<kUseTma>& warp, Job job, bool moves) {
   const uint32_t chunk = job.chunk, size = warp.chunk_size(call.header.tokens, chunk);
   const uint32_t jobs = warp.reply_jobs(size);
   if (job.index >= jobs) return true;
-  const SourceLane mine(call, chunk, Range{0, size}.step(job.index, call.job_tokens),
+  const SourceLane mine(warp, chunk, Range{0, size}.step(job.index, call.job_tokens),
                         moves && warp.reply() != Reply::Credit);
   if (!wait_for(call, warp.chunk_awaited(warp.replied_flag(chunk), chunk), call.rank)) return false;
   const bool is_sent = mine.domain != NO_RANK;
@@ -138,7 +147,7 @@ FERRO_DEVICE bool finish(InternodeWarp<kUseTma>& warp, Job job, bool moves) {
   warp.smem.acquire();
 
   if (warp.reply() != Reply::Credit && moves) {
-    const uint64_t start = warp.own_mailbox(mine.domain) + warp.frame(chunk);
+    const uint64_t start = warp.own_frame(mine.domain, chunk);
     if (warp.reply() == Reply::Sums) {
       sum_domains(warp, mine, job, mine.has_row ? start + frame.row(mine.in_chunk) : 0);
     } else if (mine.has_token) {
