@@ -3,6 +3,7 @@
 use ferro_ep::{Backend, DType, View, ViewMut};
 
 use super::fixture::{Arena, RankFixture};
+use super::pinned;
 use ferro_ep::reference::table::{POISON, Table};
 use ferro_ep::reference::verify;
 
@@ -103,28 +104,31 @@ impl Guarded {
 
     /// Restores the first contents.
     pub fn reset(&self, fixture: &mut RankFixture) {
-        let image = self.image(&self.initial);
         // SAFETY: as for `view_mut`.
         let target = unsafe { ViewMut::from_view(self.whole()) };
-        fixture.buffer.copy(View::from_slice(&image, 1).unwrap(), target).unwrap();
+        pinned::with_bytes(POISON, self.bytes, |image| {
+            self.write_first_contents(image);
+            fixture.buffer.copy(View::from_slice(image, 1).unwrap(), target).unwrap();
+        });
     }
 
     /// The elements, row by row. Requires that all else is still poison.
     pub fn read(&self, fixture: &mut RankFixture, name: &str) -> Vec<u8> {
-        let mut image = vec![0_u8; self.bytes];
-        let copied = fixture.buffer.copy(self.whole(), ViewMut::from_slice(&mut image, 1).unwrap());
-        // A poisoned buffer still copies, and then repeats its error.
-        assert!(copied.is_ok() || fixture.buffer.poll().is_err(), "{copied:?}");
-        let mut elements = Vec::new();
-        for run in self.runs() {
-            elements.extend_from_slice(&image[run.clone()]);
-            image[run].fill(POISON);
-        }
-        if image != vec![POISON; self.bytes] {
-            let byte = image.iter().position(|&byte| byte != POISON).unwrap() as isize;
-            panic!("a call wrote outside {name}, at byte {}", byte - self.offset as isize);
-        }
-        elements
+        pinned::with_bytes(0, self.bytes, |image| {
+            let copied = fixture.buffer.copy(self.whole(), ViewMut::from_slice(image, 1).unwrap());
+            // A poisoned buffer still copies, and then repeats its error.
+            assert!(copied.is_ok() || fixture.buffer.poll().is_err(), "{copied:?}");
+            let mut elements = Vec::new();
+            for run in self.runs() {
+                elements.extend_from_slice(&image[run.clone()]);
+                image[run].fill(POISON);
+            }
+            if *image != vec![POISON; self.bytes] {
+                let byte = image.iter().position(|&byte| byte != POISON).unwrap() as isize;
+                panic!("a call wrote outside {name}, at byte {}", byte - self.offset as isize);
+            }
+            elements
+        })
     }
 
     /// Requires `expected` in the first rows, and poison in the others and all round.
@@ -155,14 +159,14 @@ impl Guarded {
         })
     }
 
-    fn image(&self, table: &Table) -> Vec<u8> {
+    fn write_first_contents(&self, image: &mut [u8]) {
+        let table = &self.initial;
         let mut elements = vec![0; table.rows * table.row_bytes()];
         table.write_rows(0, &mut elements);
-        let (mut image, mut remaining) = (vec![POISON; self.bytes], &elements[..]);
+        let mut remaining = &elements[..];
         for run in self.runs() {
             image[run.clone()].copy_from_slice(remaining.split_off(..run.len()).unwrap());
         }
-        image
     }
 }
 

@@ -3,6 +3,7 @@
 mod expected;
 mod fixture;
 mod guarded;
+mod pinned;
 mod prepared;
 pub mod replicas;
 pub mod simulator;

@@ -11,6 +11,7 @@ use ferro_ep::memory::{Device, Topology};
 use ferro_ep::{Backend, Buffer, Config, ConfigBuilder, Mode, Network, cuda_call};
 
 use super::fixture::RankFixture;
+use super::pinned;
 use super::simulator::{self, Domains, SimulatedRank};
 use ferro_ep::testing::mpirun;
 
@@ -218,7 +219,11 @@ impl<'a> Rank<'a> {
         if on_gpu && !is_simulated {
             // This keeps the contexts alive. Otherwise each buffer would create and destroy them.
             static CONTEXTS: OnceLock<Vec<Device>> = OnceLock::new();
-            CONTEXTS.get_or_init(|| (0..Device::count().unwrap()).map(open_gpu).collect());
+            CONTEXTS.get_or_init(|| {
+                let devices: Vec<_> = (0..Device::count().unwrap()).map(open_gpu).collect();
+                pinned::allocate(devices.first().expect("there is no GPU"));
+                devices
+            });
         }
         let sms = match is_simulated {
             // The simulator's time grows with the number of threads.
