@@ -37,9 +37,9 @@ impl fmt::Display for Backend {
 /// The wire protocol. Results do not depend on it.
 ///
 /// A buffer that is given none takes [`Latency`](Self::Latency) for up to
-/// [`Config::AUTO_LATENCY_TOKENS`] tokens. In one NVLink domain a larger buffer still takes it for
-/// each plan whose [`common_max_tokens`](crate::PlanSpec::common_max_tokens) is that low, and fits
-/// a quarter of the staging ring.
+/// [`Config::AUTO_LATENCY_TOKENS`] tokens. A larger buffer still takes it for each plan whose
+/// [`common_max_tokens`](crate::PlanSpec::common_max_tokens) is that low, and fits a quarter of the
+/// staging ring. Across NVLink domains it cannot split those calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Mode {

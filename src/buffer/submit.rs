@@ -252,18 +252,22 @@ impl Buffer {
         Ok(rest)
     }
 
-    /// Across domains, a dispatch's send phase must find room for its whole batch.
+    /// Across domains, calls that overlap need the further mailboxes of latency mode, and a
+    /// dispatch's send phase must find room for its whole batch.
     fn can_split(&mut self, call: &kernel_args::Call) -> bool {
-        let fits = self.mailboxes().is_none_or(|mailboxes| mailboxes.hold_a_batch(call));
-        let can_split = fits || call.operation != Operation::Dispatch;
-        if !can_split {
-            self.warn_once(
-                "a split dispatch does all its work in its send phase, because its rows do not fit \
-                 the staging memory between NVLink domains; lower max_tokens, raise ring_bytes if \
-                 you set it, or send narrower rows",
-            );
-        }
-        can_split
+        let Some(mailboxes) = self.mailboxes() else { return true };
+        let obstacle = if self.layout.mode != Mode::Latency {
+            "a split call does all its work in its send phase, because between NVLink domains only \
+             a buffer in latency mode can split one; make such a buffer for decoding"
+        } else if call.operation == Operation::Dispatch && !mailboxes.hold_a_batch(call) {
+            "a split dispatch does all its work in its send phase, because its rows do not fit the \
+             staging memory between NVLink domains; lower max_tokens, raise ring_bytes if you set \
+             it, or send narrower rows"
+        } else {
+            return true;
+        };
+        self.warn_once(obstacle);
+        false
     }
 
     /// Adds what a call needs to reach other domains through the proxy.

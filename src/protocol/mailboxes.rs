@@ -109,8 +109,6 @@ impl Mailboxes {
         };
         let bins = bins(kernel_args::MAX_EXPERTS as usize, ranks);
         let mut window = *window;
-        // In throughput mode there are too few mailboxes for calls that open with no barrier.
-        window.ll_tokens = window.ll_tokens.filter(|_| window.mode == Mode::Latency);
         window.offsets = WindowLayout {
             ring: cursor.take::<u8>(sections * sizes.ring),
             part_counts: cursor.take::<u32>(kernel_args::MAX_ROUTE_BLOCKS as usize * bins),

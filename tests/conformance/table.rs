@@ -229,7 +229,7 @@ pub const SCENARIOS: &[(&str, Scenario, Columns)] = rows! {
     decode::a_few_tokens_of_any_payload => LL,
     decode::a_combine_in_slices => LL,
     decode::padding_is_left_alone_on_request => LL,
-    decode::a_buffer_for_prefill_also_decodes => HL | LL,
+    decode::a_buffer_for_prefill_also_decodes => HL | HDL | LL | DL | NET,
     decode::split_calls_in_every_order_with_slow_ranks => HL | HDL | LL | DL,
     decode::calls_that_would_overtake_too_far_are_refused => HL | HDL | LL | DL,
     decode::a_short_rank_fails_the_step_everywhere => HL | HDL | LL | DL,
@@ -242,6 +242,7 @@ pub const SCENARIOS: &[(&str, Scenario, Columns)] = rows! {
     domains::both_carriers_give_the_same_bits => HD | D | UNSIMULATED,
     domains::a_whole_domain_is_masked => HDL | DL | NET,
     domains::a_dispatch_that_cannot_be_split_warns_once => HDL | DL,
+    domains::a_buffer_for_prefill_splits_no_call_and_warns_once => HDL | DL,
     domains::ranks_finish_in_different_orders => HDL | DL | NET,
     domains::a_heap_without_room_for_mailboxes_takes_the_group => HD,
 

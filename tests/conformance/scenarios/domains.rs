@@ -103,6 +103,22 @@ pub fn a_dispatch_that_cannot_be_split_warns_once(rank: Rank) {
     }
 }
 
+pub fn a_buffer_for_prefill_splits_no_call_and_warns_once(rank: Rank) {
+    rank.with(rank.config(300, 272, 4).mode(None), |fixture| {
+        let at_set_up = fixture.buffer.warnings().len();
+        let mut prepared = Prepared::new(fixture, &Step::default());
+        let spec = prepared.placement.spec(rank.index()).common_max_tokens(64);
+        prepared.plan = fixture.buffer.plan(spec).unwrap();
+        for call in [Call::Dispatch, Call::Combine] {
+            // A call that was really split would have no result without its receive phase.
+            fixture.run_collective(|buffer| prepared.start(buffer, call).map(drop)).unwrap();
+            prepared.check(fixture, call);
+        }
+        let added = &fixture.buffer.warnings()[at_set_up..];
+        assert!(matches!(added, [warning] if warning.contains("latency mode")), "{added:?}");
+    });
+}
+
 /// A rank forwards for others only in its own kernels, and must not hold them up in a later call.
 pub fn ranks_finish_in_different_orders(rank: Rank) {
     rank.with(rank.config(64, 272, 4), |fixture| {
