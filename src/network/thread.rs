@@ -3,6 +3,7 @@
 //! Neither a kernel nor a peer can wake it, so it sleeps in naps. Each is a small share of the time
 //! that it has been idle.
 
+use std::hint;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::{Arc, LazyLock, Mutex};
@@ -16,6 +17,9 @@ use crate::error::{Error, Result, lock};
 pub(super) const ALERT: Duration = Duration::from_millis(50);
 /// A yield that takes so long shows that another thread needs the core. Naps then answer sooner.
 const CROWDED: Duration = Duration::from_micros(500);
+/// A yield that is back so soon has found no other thread, and the next one comes after `SPIN`.
+const ALONE: Duration = Duration::from_micros(3);
+const SPIN: Duration = Duration::from_micros(100);
 const NAP_SHARE: u32 = 64;
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
 const LONGEST_NAP: Duration = Duration::from_millis(2);
@@ -48,11 +52,12 @@ impl Waker {
 pub(super) struct Pace {
     pub(super) busy_at: Duration,
     is_crowded: bool,
+    spins_until: Duration,
 }
 
 impl Pace {
     pub(super) fn busy(now: Duration) -> Self {
-        Self { busy_at: now, is_crowded: false }
+        Self { busy_at: now, is_crowded: false, spins_until: now }
     }
 
     /// After a step at `time` that found nothing.
@@ -61,8 +66,16 @@ impl Pace {
         if self.is_crowded || idle >= ALERT {
             return thread::park_timeout((idle / NAP_SHARE).clamp(SHORTEST_NAP, LONGEST_NAP));
         }
+        if time < self.spins_until {
+            return hint::spin_loop();
+        }
+        let before = now();
         thread::yield_now();
-        self.is_crowded = now().saturating_sub(time) > CROWDED;
+        let after = now();
+        self.is_crowded = after.saturating_sub(time) > CROWDED;
+        if after - before < ALONE {
+            self.spins_until = after + SPIN;
+        }
     }
 }
 
