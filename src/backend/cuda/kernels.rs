@@ -43,12 +43,21 @@ pub(super) struct Protocol {
 impl Kernels {
     /// Loads them all now. Loading waits for running kernels, so a later load could wait for another
     /// rank's kernel that waits for this rank.
-    pub(super) fn load(device: &Device, use_tma: bool, shared_bytes: usize) -> Result<Self> {
+    ///
+    /// Only a rank that `has_own_gpu` takes SMs in pairs. Ranks that share one wait for each other,
+    /// so each of them must be able to start on any free SM.
+    pub(super) fn load(
+        device: &Device,
+        use_tma: bool,
+        shared_bytes: usize,
+        has_own_gpu: bool,
+    ) -> Result<Self> {
         let module = |image| Module::load(device, image);
-        let kernel = |module: &Module, name: &str| {
-            module
-                .kernel(&CString::new(format!("ferro_ep_{name}")).unwrap_or_default(), shared_bytes)
+        let sized = |module: &Module, name: &str, shared_bytes| {
+            let name = CString::new(format!("ferro_ep_{name}")).unwrap_or_default();
+            module.kernel(&name, shared_bytes)?.remote()?.in_pairs(has_own_gpu)
         };
+        let kernel = |module: &Module, name: &str| sized(module, name, shared_bytes);
         let with_copy_method = |module: &Module, name: &str| {
             kernel(module, &format!("{name}_{}", if use_tma { "tma" } else { "ldst" }))
         };
@@ -79,18 +88,19 @@ impl Kernels {
         let weights = module(fatbin!("throughput_weights"))?;
         let bin_bytes = shared_bytes - kernel_args::ROUTE_STATIC_BYTES as usize;
         Ok(Self {
-            route: module(fatbin!("throughput_route"))?.kernel(c"ferro_ep_route", bin_bytes)?,
+            route: sized(&module(fatbin!("throughput_route"))?, "route", bin_bytes)?,
             throughput,
             low_latency,
             combine_backward,
-            send_weights: weights.kernel(c"ferro_ep_send_weights", 0)?,
-            collect_weights: weights.kernel(c"ferro_ep_collect_weights", 0)?,
+            send_weights: sized(&weights, "send_weights", 0)?,
+            collect_weights: sized(&weights, "collect_weights", 0)?,
             internode: with_copy_method(&internode, "internode")?.overlapping()?,
-            tell_masked: internode.kernel(c"ferro_ep_internode_tell_masked", 0)?,
+            tell_masked: sized(&internode, "internode_tell_masked", 0)?,
             replicas: ReplicaKernels::load(
                 &module(fatbin!("replicas_balance"))?,
                 &module(fatbin!("replicas_transfer"))?,
                 shared_bytes,
+                sized,
             )?,
         })
     }

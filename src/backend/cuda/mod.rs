@@ -52,7 +52,9 @@ impl Cuda {
         }
         let (sms, most_sms) = sm_budget::divide(device, config.sms, budgets_on_device)?;
         let shared_bytes = device.max_shared_bytes_per_block().saturating_sub(STATIC_SHARED_BYTES);
-        let kernels = Kernels::load(device, major >= 9 && !config.plain_loads, shared_bytes)?;
+        let (use_tma, has_own_gpu) =
+            (major >= 9 && !config.plain_loads, budgets_on_device.len() == 1);
+        let kernels = Kernels::load(device, use_tma, shared_bytes, has_own_gpu)?;
         Ok(Self {
             queue: Queue::new(device)?,
             kernels,

@@ -35,7 +35,7 @@ struct Allocation {
 
 impl Queue {
     pub(super) fn new(device: &Device) -> Result<Self> {
-        let own_stream = OwnedStream::new(device)?;
+        let own_stream = OwnedStream::urgent(device)?;
         let state = State { stream: own_stream.raw(), owner: None, unfreed: Vec::new() };
         Ok(Self(Arc::new(Shared {
             device: device.clone(),

@@ -21,15 +21,21 @@ pub(super) struct ReplicaKernels {
 }
 
 impl ReplicaKernels {
-    pub(super) fn load(balance: &Module, transfer: &Module, shared_bytes: usize) -> Result<Self> {
+    /// `kernel` finds one by its name, and allows it so much shared memory.
+    pub(super) fn load(
+        balance: &Module,
+        transfer: &Module,
+        shared_bytes: usize,
+        kernel: impl Fn(&Module, &str, usize) -> Result<Kernel>,
+    ) -> Result<Self> {
         Ok(Self {
-            count: balance.kernel(c"ferro_ep_replicas_count", shared_bytes)?,
-            share: balance.kernel(c"ferro_ep_replicas_share", 0)?,
-            rewrite: balance.kernel(c"ferro_ep_replicas_rewrite", 0)?,
-            push: transfer.kernel(c"ferro_ep_replicas_push", 0)?,
-            stage: transfer.kernel(c"ferro_ep_replicas_stage", 0)?,
-            sum: transfer.kernel(c"ferro_ep_replicas_sum", 0)?,
-            end: transfer.kernel(c"ferro_ep_replicas_end", 0)?,
+            count: kernel(balance, "replicas_count", shared_bytes)?,
+            share: kernel(balance, "replicas_share", 0)?,
+            rewrite: kernel(balance, "replicas_rewrite", 0)?,
+            push: kernel(transfer, "replicas_push", 0)?,
+            stage: kernel(transfer, "replicas_stage", 0)?,
+            sum: kernel(transfer, "replicas_sum", 0)?,
+            end: kernel(transfer, "replicas_end", 0)?,
         })
     }
 

@@ -1,6 +1,8 @@
 //! What set-up requires of the driver, the GPUs and their links.
 
 use super::*;
+use crate::sys::cuda::testing::fake::Launched;
+use crate::{DType, Memory, PlanSpec, Routing};
 
 #[test]
 #[cfg_attr(no_kernels, ignore = "needs a build with kernels")]
@@ -71,6 +73,34 @@ fn masking_needs_atomics_whether_or_not_a_rank_sees_the_other_gpu() {
     };
     assert_refused([0, 1].map(blind), masking(), &["unknown", "libnvidia-ml"]);
     assert_works([0, 0].map(blind), masking());
+}
+
+#[test]
+fn kernels_start_in_pairs_only_as_an_even_grid_on_a_hopper_of_their_own() {
+    let dispatch = |buffer: &mut Buffer| {
+        let mut plan = buffer.plan(PlanSpec::expert_major(2, 1))?;
+        let mut alloc = |shape, dtype| buffer.alloc(shape, dtype, Memory::Ordinary);
+        let (ids, tokens) = (alloc([1, 1], DType::I32)?, alloc([1, 8], DType::Bf16)?);
+        let mut rows = alloc([2, 8], DType::Bf16)?;
+        buffer.dispatch(&mut plan, Routing::new(ids.view()), tokens.view(), rows.view_mut())
+    };
+    for (compute_major, gpus, sms, is_remote, in_pairs) in [
+        (9, [0, 1], 16, true, true),
+        (10, [0, 1], 2, true, true),
+        (9, [0, 1], 3, true, false),
+        (9, [0, 0], 16, true, false),
+        (8, [0, 1], 16, false, false),
+    ] {
+        for mode in [Mode::Throughput, Mode::Latency] {
+            let machine = |gpu| Machine { compute_major, ..Machine::default().seeing([gpu]) };
+            let cluster = Cluster::of(gpus.map(machine));
+            for outcome in set_up(&cluster, &small().sms(sms).mode(mode), dispatch) {
+                outcome.unwrap().unwrap();
+            }
+            let expected = Launched { is_remote, in_pairs, is_urgent: true };
+            assert_eq!(cluster.processes[0].last_launch(), Some(expected), "{sms} SMs of {gpus:?}");
+        }
+    }
 }
 
 fn mps_clients(count: usize, sms: i32) -> Vec<Machine> {

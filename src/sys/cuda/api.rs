@@ -153,7 +153,7 @@ impl Object {
     }
 }
 
-/// The geometry of a kernel launch.
+/// The geometry and attributes of a kernel launch.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Launch {
     pub stream: RawStream,
@@ -162,6 +162,10 @@ pub(super) struct Launch {
     pub shared_bytes: u32,
     /// The kernel waits for the one before it by itself.
     pub overlaps: bool,
+    /// The kernel runs in the remote memory synchronization domain.
+    pub is_remote: bool,
+    /// The blocks start as clusters of two.
+    pub in_pairs: bool,
 }
 
 /// One process's view of its GPUs: one method for each driver call, and no policy.
@@ -244,7 +248,7 @@ pub(super) trait Driver: Send + Sync {
     /// The range must stay valid until the fill has run.
     unsafe fn fill_async(&self, stream: RawStream, to: u64, byte: u8, bytes: usize) -> Result<()>;
 
-    fn create_stream(&self) -> Result<usize>;
+    fn create_stream(&self, priority: i32) -> Result<usize>;
     fn synchronize_stream(&self, stream: RawStream) -> Result<()>;
     fn is_stream_idle(&self, stream: RawStream) -> Result<bool>;
     fn is_capturing(&self, stream: RawStream) -> Result<bool>;

@@ -47,7 +47,8 @@ impl Module {
                 Err(error) => return Err(error),
             }
             driver.allow_shared_bytes(function, max_dynamic_shared_bytes)?;
-            Ok(Kernel { function, module: self.0.clone(), overlaps: false })
+            let module = self.0.clone();
+            Ok(Kernel { function, module, overlaps: false, is_remote: false, prefers_pairs: false })
         })
     }
 }
@@ -101,15 +102,33 @@ pub(crate) struct Kernel {
     function: usize,
     module: Arc<Owned<usize>>,
     overlaps: bool,
+    is_remote: bool,
+    prefers_pairs: bool,
 }
 
 impl Kernel {
     /// For a kernel that starts with `griddepcontrol.wait`: its launch then overlaps the end of the
     /// kernel before it, if the GPU can do that and the driver can capture it in a graph.
     pub(crate) fn overlapping(self) -> Result<Self> {
+        Ok(Self { overlaps: self.is_hopper_with_driver(12_030)?, ..self })
+    }
+
+    /// For a kernel that stores to other GPUs: the fences of kernels that run beside it then do not
+    /// wait for those stores. It shares flags with such kernels only at system scope.
+    pub(crate) fn remote(self) -> Result<Self> {
+        Ok(Self { is_remote: self.is_hopper_with_driver(12_000)?, ..self })
+    }
+
+    /// If `wanted`, an even grid takes SMs two at a time, and so leaves whole pairs to the clusters of
+    /// a GEMM that runs beside it. A lone free SM is then of no use to it.
+    pub(crate) fn in_pairs(self, wanted: bool) -> Result<Self> {
+        Ok(Self { prefers_pairs: wanted && self.is_hopper_with_driver(12_000)?, ..self })
+    }
+
+    /// Later GPUs and drivers count too.
+    fn is_hopper_with_driver(&self, version: u32) -> Result<bool> {
         let device = &self.module.device;
-        let overlaps = device.compute_capability().0 >= 9 && device.driver().version()? >= 12_030;
-        Ok(Self { overlaps, ..self })
+        Ok(device.compute_capability().0 >= 9 && device.driver().version()? >= version)
     }
 
     /// # Safety
@@ -123,7 +142,10 @@ impl Kernel {
         shared_bytes: u32,
         argument: &A,
     ) -> Result<()> {
-        let launch = Launch { stream, blocks, threads, shared_bytes, overlaps: self.overlaps };
+        let Self { overlaps, is_remote, prefers_pairs, .. } = *self;
+        let in_pairs = prefers_pairs && blocks.is_multiple_of(2);
+        let launch =
+            Launch { stream, blocks, threads, shared_bytes, overlaps, is_remote, in_pairs };
         let argument = std::ptr::from_ref(argument).cast();
         // SAFETY: the caller guarantees the argument's layout, and the memory that it names.
         let launch =

@@ -129,6 +129,26 @@ fn importable(handle: &Shareable) -> (*mut c_void, sys::CUmemAllocationHandleTyp
     }
 }
 
+fn launch_attributes(launch: Launch) -> [sys::CUlaunchAttribute; 3] {
+    use sys::CUlaunchAttributeID::*;
+    use sys::CUlaunchAttributeValue as Value;
+    let remote = sys::CUlaunchMemSyncDomain::CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE;
+    let pair = sys::CUlaunchAttributeValue_union__bindgen_ty_1 { x: 2, y: 1, z: 1 };
+    let all = [
+        (
+            launch.overlaps,
+            CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            Value { programmaticStreamSerializationAllowed: 1 },
+        ),
+        (launch.is_remote, CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN, Value { memSyncDomain: remote }),
+        (launch.in_pairs, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, Value { clusterDim: pair }),
+    ];
+    all.map(|(is_wanted, id, value)| {
+        let id = if is_wanted { id } else { CU_LAUNCH_ATTRIBUTE_IGNORE };
+        sys::CUlaunchAttribute { id, pad: [0; 4], value }
+    })
+}
+
 impl Driver for Libcuda {
     fn identity(&self) -> Result<Identity> {
         Identity::current()
@@ -454,10 +474,10 @@ impl Driver for Libcuda {
         unsafe { call!(cuMemsetD8Async(to, byte, bytes, stream.0 as _)) }
     }
 
-    fn create_stream(&self) -> Result<usize> {
+    fn create_stream(&self, priority: i32) -> Result<usize> {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: writes only to a local.
-        unsafe { get!(cuStreamCreate(flags)) }.map(|stream| stream as usize)
+        unsafe { get!(cuStreamCreateWithPriority(flags, priority)) }.map(|stream| stream as usize)
     }
 
     fn synchronize_stream(&self, stream: RawStream) -> Result<()> {
@@ -532,11 +552,7 @@ impl Driver for Libcuda {
         launch: Launch,
         argument: *const c_void,
     ) -> Result<()> {
-        let mut overlap = sys::CUlaunchAttribute {
-            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-            pad: [0; 4],
-            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
-        };
+        let mut attributes = launch_attributes(launch);
         let config = sys::CUlaunchConfig {
             gridDimX: launch.blocks,
             gridDimY: 1,
@@ -546,8 +562,8 @@ impl Driver for Libcuda {
             blockDimZ: 1,
             sharedMemBytes: launch.shared_bytes,
             hStream: launch.stream.0 as _,
-            attrs: &raw mut overlap,
-            numAttrs: launch.overlaps.into(),
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: attributes.len() as u32,
         };
         let mut parameters = [argument.cast_mut()];
         // SAFETY: the caller passes the kernel's argument, which is copied before this returns.

@@ -17,7 +17,17 @@ pub(crate) struct OwnedStream(Owned<usize>);
 
 impl OwnedStream {
     pub(crate) fn new(device: &Device) -> Result<Self> {
-        Owned::new(device, Object::Stream, |driver| driver.create_stream()).map(Self)
+        Self::with_priority(device, 0)
+    }
+
+    /// Its blocks start before those that wait in streams of the default priority.
+    pub(crate) fn urgent(device: &Device) -> Result<Self> {
+        // The driver clamps this to its highest priority.
+        Self::with_priority(device, i32::MIN)
+    }
+
+    fn with_priority(device: &Device, priority: i32) -> Result<Self> {
+        Owned::new(device, Object::Stream, |driver| driver.create_stream(priority)).map(Self)
     }
 
     pub(crate) fn raw(&self) -> RawStream {

@@ -7,9 +7,10 @@ use std::os::fd::{IntoRawFd, RawFd};
 use std::sync::LazyLock;
 
 use super::application::{Foreign, GRANULE, on_fake_and_gpu};
-use super::fake::{Cluster, Machine};
+use super::fake::{Cluster, INVALID_CLUSTER_SIZE, Machine};
 use crate::group::gather;
-use crate::sys::cuda::api::{Driver, Object};
+use crate::sys::cuda::api::{Driver, Launch, Object};
+use crate::sys::cuda::owned::Owned;
 use crate::sys::cuda::status::*;
 use crate::sys::cuda::*;
 use crate::{Error, Result};
@@ -245,6 +246,22 @@ rules! {
         };
         assert_eq!(seen, [7, 7, 7, 0]);
         assert!(!device.is_capturing(first.raw()).unwrap());
+    }
+
+    fn only_an_even_grid_starts_in_pairs(device) {
+        const PTX: &[u8] = b".version 7.0\n.target sm_80\n.address_size 64
+            .visible .entry idle(.param .u64 unused) { ret; }\0";
+        let (is_hopper, stream) = (device.compute_capability().0 >= 9, OwnedStream::urgent(device).unwrap());
+        let module = Owned::new(device, Object::Module, |driver| driver.load_module(PTX)).unwrap();
+        let launch = |blocks| device.call(|driver| {
+            let (stream, overlaps, is_remote, in_pairs) = (stream.raw(), false, true, true);
+            let launch = Launch { stream, blocks, threads: 32, shared_bytes: 0, overlaps, is_remote, in_pairs };
+            // SAFETY: the kernel takes one word, and touches nothing.
+            unsafe { driver.launch(driver.function(module.raw, c"idle")?, launch, [0_u64].as_ptr().cast()) }
+        });
+        assert_eq!(launch(4).is_ok(), is_hopper);
+        assert!(!is_hopper || code(launch(3)) == INVALID_CLUSTER_SIZE);
+        device.synchronize_stream(stream.raw()).unwrap();
     }
 }
 

@@ -513,8 +513,10 @@ impl Driver for Process {
         })
     }
 
-    fn create_stream(&self) -> Result<usize> {
-        self.create("cuStreamCreate", Object::Stream)
+    fn create_stream(&self, priority: i32) -> Result<usize> {
+        let stream = self.create("cuStreamCreateWithPriority", Object::Stream)?;
+        self.with(|process| process.urgent_streams.extend((priority < 0).then_some(stream)));
+        Ok(stream)
     }
 
     fn synchronize_stream(&self, _: RawStream) -> Result<()> {
@@ -581,6 +583,8 @@ impl Driver for Process {
         launch: Launch,
         argument: *const c_void,
     ) -> Result<()> {
+        let accepted = self.with(|process| process.accept(launch));
+        accepted.map_err(|code| Error::Driver { call: "cuLaunchKernelEx", code })?;
         if let Some(hardware) = &self.hardware {
             // SAFETY: the driver call has the same requirements as this function.
             return unsafe { hardware.launch(self, function, launch, argument) };

@@ -17,6 +17,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use self::hardware::Attached;
 pub(crate) use self::machine::Machine;
+pub(crate) use self::state::{INVALID_CLUSTER_SIZE, Launched};
 use self::state::{ProcessState, State};
 use crate::Result;
 use crate::error::lock;
@@ -137,6 +138,10 @@ impl Process {
     /// Its driver calls so far, by the names that libcuda gives them.
     pub(crate) fn calls(&self) -> Vec<&'static str> {
         self.with(|process| process.calls.clone())
+    }
+
+    pub(crate) fn last_launch(&self) -> Option<Launched> {
+        self.with(|process| process.last_launch)
     }
 
     pub(crate) fn count(&self, call: &str) -> usize {

@@ -12,7 +12,7 @@ use nix::sys::stat::fstat;
 
 use super::Machine;
 use crate::sys::ProcessId;
-use crate::sys::cuda::api::Object;
+use crate::sys::cuda::api::{Launch, Object};
 use crate::sys::cuda::status::*;
 use crate::sys::cuda::testing::application::GRANULE;
 use crate::sys::cuda::{
@@ -26,6 +26,7 @@ pub(super) type Coded<T> = Result<T, u32>;
 pub(super) const FIRST_ADDRESS: u64 = 1 << 60;
 const PAGE: usize = 512;
 pub(super) const UNWRITTEN: u8 = 0xcd;
+pub(crate) const INVALID_CLUSTER_SIZE: u32 = 912;
 pub(super) const CAPACITY: usize = 1 << 40;
 
 pub(super) fn require(rule: bool, code: u32) -> Coded<()> {
@@ -83,6 +84,17 @@ pub(super) struct ProcessState {
     /// Whether a capture is under way, and still valid.
     pub capture: Option<bool>,
     pub next_handle: usize,
+    /// Those above the default priority.
+    pub urgent_streams: Vec<usize>,
+    pub last_launch: Option<Launched>,
+}
+
+/// How a kernel was launched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Launched {
+    pub is_remote: bool,
+    pub in_pairs: bool,
+    pub is_urgent: bool,
 }
 
 #[derive(Default)]
@@ -117,7 +129,20 @@ impl ProcessState {
             context_ids: new_context_ids(),
             capture: None,
             next_handle: 1,
+            urgent_streams: Vec::new(),
+            last_launch: None,
         }
+    }
+
+    /// Checks a launch's attributes against its grid and the GPU, and records them.
+    pub(super) fn accept(&mut self, launch: Launch) -> Coded<()> {
+        let Launch { stream, blocks, overlaps, is_remote, in_pairs, .. } = launch;
+        let has_attributes = overlaps || is_remote || in_pairs;
+        require(!has_attributes || self.machine.compute_major >= 9, NOT_SUPPORTED)?;
+        require(!in_pairs || blocks.is_multiple_of(2), INVALID_CLUSTER_SIZE)?;
+        let is_urgent = self.urgent_streams.contains(&stream.0);
+        self.last_launch = Some(Launched { is_remote, in_pairs, is_urgent });
+        Ok(())
     }
 
     /// Records a call, and says whether it is to fail.
