@@ -163,7 +163,8 @@ struct alignas(16) CallHeader {
 
 // Written by peers, polled by the owner. An epoch is the number of a call, the same on all ranks.
 struct alignas(128) Signals {
-  CallHeader headers[MAX_RANKS];
+  // By the epoch's parity, since a dispatch may open while peers still read its routing's headers.
+  CallHeader headers[2][MAX_RANKS];
   uint64_t opened[MAX_RANKS];  // the epoch of the last call that each rank has opened
   uint64_t closed[MAX_RANKS];  // likewise, closed
   uint64_t timed_out_rank;     // 1 + a rank that somebody gave up on, or 0
@@ -175,9 +176,10 @@ struct alignas(128) Signals {
 // Private to the owner.
 struct alignas(128) Control {
   uint32_t arrivals, departures, tickets;  // count a grid's blocks in and out, and its jobs
-  uint32_t parts_counted, parts_assigned;  // the progress of routing
-  uint32_t first_bad_slot;                 // complemented, so that 0 means none
-  uint32_t chunk_jobs[MAX_RING_CHUNKS];    // the finished token jobs of each chunk in flight
+  uint32_t parts_counted, parts_assigned, parts_collected;  // the progress of routing
+  uint32_t first_bad_slot;                                  // complemented, so that 0 means none
+  uint32_t chunk_jobs[MAX_RING_CHUNKS][2];  // the finished consumers and producers of each chunk
+  uint64_t collected_epoch;                 // the last dispatch that has collected its entries
   uint64_t completed_calls;
   uint64_t pending_calls[LL_MAX_PENDING];  // `completed_calls` before each unfinished split call
   uint64_t latest_launch;                  // the highest `Call::launch` since `reported` was set
@@ -371,6 +373,9 @@ struct Call {
   // and a dispatch whose guess was too small returns before any peer has heard from it.
   uint32_t speculative;
   uint64_t host_counts;  // HostCounts for routing to fill, or 0
+  // Set in both a routing and the dispatch right after it, which then closes the routing with its
+  // own opening, and collects the entries. Peers cannot tell, so ranks need not agree on it.
+  uint32_t is_joined;
 
   // Across NVLink domains. `chunk_tokens` and `ring.chunks` then describe the mailboxes.
   InternodeLayout internode;

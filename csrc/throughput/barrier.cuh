@@ -9,16 +9,16 @@ namespace ferro_ep {
 constexpr uint64_t kOpened = offsetof(WindowState, signals.opened);
 constexpr uint64_t kHeaders = offsetof(WindowState, signals.headers);
 
-FERRO_DEVICE const CallHeader* received_headers(const Call& call) {
-  return own_state(call).signals.headers;
+FERRO_DEVICE const CallHeader* received_headers(const Call& call, uint64_t epoch) {
+  return own_state(call).signals.headers[epoch % 2];
 }
 
 // A warp sends this rank's header to all. It also says that this rank's earlier calls are over and
 // that its tensors are ready.
 FERRO_DEVICE void send_header(const Call& call, uint64_t epoch, CallHeader header) {
   header.fields[FIELD_MASK] = mask_digest(call);
-  each_active_rank(call,
-                   [&](uint32_t rank) { peer_of(call, rank).put(kHeaders, call.rank, header); });
+  const uint32_t index = epoch % 2 * MAX_RANKS + call.rank;
+  each_active_rank(call, [&](uint32_t rank) { peer_of(call, rank).put(kHeaders, index, header); });
   signal_all(call, kOpened, epoch);
 }
 
@@ -27,10 +27,17 @@ FERRO_DEVICE void send_header(const Call& call, uint64_t epoch, CallHeader heade
 FERRO_DEVICE Action open_call(const Call& call, uint64_t epoch, PeerTensors* peers) {
   const CallHeader own = planned_header_under_mask(call);
   const bool is_reporter = ballot(lane() == 0 && atomicAdd(&control(call).arrivals, 1) == 0);
-  if (is_reporter) send_header(call, epoch, own);
+  if (is_reporter) {
+    send_header(call, epoch, own);
+    // The header's fence has also published the send entries of a joined routing.
+    if (call.is_joined) {
+      each_active_rank(
+          call, [&](uint32_t rank) { peer_of(call, rank).signal(kClosed, call.rank, epoch - 1); });
+    }
+  }
   if (!wait_for_all(call, kOpened, epoch, is_reporter)) return Action::Skip;
 
-  const HeaderCheck check{call, received_headers(call), epoch, is_reporter};
+  const HeaderCheck check{call, received_headers(call, epoch), epoch, is_reporter};
   const Action action = check.action();
   if (check.is_reporting_lane()) control(call).skipped = action == Action::Skip;
   each_lane(call.ranks, [&](uint32_t rank) {
@@ -59,7 +66,8 @@ FERRO_DEVICE bool close_call(const Call& call, uint64_t epoch) {
   return closed;
 }
 
-// Runs `work` in every thread between the opening and the close of a call on a routed plan.
+// Runs `work(epoch, action)` in every thread between the opening and the close of a call on a
+// routed plan.
 template <class Work>
 FERRO_DEVICE void run_between_barriers(const Call& call, PeerTensors* peers, Work work) {
   __shared__ Action action;
@@ -70,7 +78,7 @@ FERRO_DEVICE void run_between_barriers(const Call& call, PeerTensors* peers, Wor
     if (lane() == 0) action = found;
   }
   __syncthreads();
-  if (action == Action::Proceed) work(epoch);
+  work(epoch, action);
   if (!is_last_block(call)) return;
   if (!close_call(call, epoch) || action != Action::Proceed)
     fill_outputs_with_nan(call, lane(), 32);

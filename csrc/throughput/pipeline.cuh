@@ -1,9 +1,9 @@
 // The pipeline that dispatch and combine share.
 //
 // A rank's tokens are cut into chunks, and a job is what one warp does at a time. Token jobs run on
-// the chunk's source rank, and take a few tokens each. A peer job runs on an experts' rank, and
-// takes all its entries of one chunk. One kind produces and the other consumes: token jobs produce
-// in dispatch, and consume in combine.
+// the chunk's source rank, and take a few tokens each. Peer jobs run on an experts' rank, and
+// take some of one source's entries of a chunk. One kind produces and the other consumes: token
+// jobs produce in dispatch, and consume in combine. A rank signals each chunk once for each kind.
 //
 // A consumer waits for its chunk. A producer waits for the consumers of the chunk that last had
 // its cells of the ring. Warps draw jobs from one counter, in an order where a consumer trails
@@ -13,8 +13,11 @@
 #include "copy/warp_smem.cuh"
 #include "routing/slots.cuh"
 #include "throughput/barrier.cuh"
+#include "throughput/collect.cuh"
 
 namespace ferro_ep {
+
+constexpr uint64_t kCollectedEpoch = offsetof(WindowState, control.collected_epoch);
 
 // A lane's slot in a token job. Its flags are 0 if it has none.
 struct TokenLane {
@@ -46,9 +49,17 @@ class Pipeline {
   FERRO_DEVICE Pipeline(const Call& call, uint64_t epoch, WarpSmem<kUseTma>& smem, Work& work)
       : call_(call), peers_(peer_table()), smem_(smem), work_(work), epoch_(epoch) {}
 
-  // A warp draws tickets until none is left. They number the local jobs, and then the stages. Stage
-  // s has the producers of chunk s, and the consumers of chunk s - lag.
-  FERRO_DEVICE void run() {
+  // A warp draws tickets until none is left. They number the jobs that collect for a joined
+  // routing, then the local jobs, and then the stages. Stage s has the producers of chunk s, and
+  // the consumers of chunk s - lag.
+  FERRO_DEVICE void run(Action action) {
+    if (action == Action::Poisoned || (action == Action::Skip && !no_rank_aborted(call_))) return;
+    // The plan is completed even if no row may move, since later calls can use it.
+    const uint32_t collecting = is_collected_ ? 0 : collect_jobs(call_, kCollectingWarps);
+    uint32_t drawn = draw();
+    for (; drawn < collecting; drawn = draw()) collect_job(drawn, collecting);
+    if (action == Action::Skip) return;
+
     const bool serving = work_.serves(peers_[call_.rank]);
     uint32_t most_tokens = call_.header.tokens;
     bool linked = false;
@@ -57,13 +68,14 @@ class Pipeline {
       linked |= is_linked(rank);
     }
     linked = ballot(linked);
-    const uint32_t lag = serving ? call_.lag : 0;
-    const uint32_t stages = chunks(__reduce_max_sync(kAllLanes, most_tokens)) + lag;
+    const uint32_t most_chunks = chunks(__reduce_max_sync(kAllLanes, most_tokens));
+    const uint32_t lag = serving ? min(call_.lag, most_chunks) : 0, stages = most_chunks + lag;
     const uint32_t token_jobs = call_.chunk_tokens / call_.job_tokens;
-    const uint32_t stage_jobs = token_jobs + (serving ? call_.ranks : 0);
+    const uint32_t source_jobs = serving ? div_ceil(call_.chunk_tokens, peer_job_tokens()) : 0;
+    const uint32_t stage_jobs = token_jobs + source_jobs * call_.ranks;
 
-    for (bool alive = true; alive;) {
-      uint32_t ticket = shfl_from(0, lane() == 0 ? atomicAdd(&control(call_).tickets, 1) : 0);
+    for (bool alive = true; alive; drawn = draw()) {
+      uint32_t ticket = drawn - collecting;
       if (ticket < work_.local_jobs()) {
         work_.local(ticket);
         continue;
@@ -79,7 +91,8 @@ class Pipeline {
       const uint32_t chunk = produces ? stage : stage - lag;
       // Each rank starts with another peer, so that they do not all use one port at once.
       alive = job < token_jobs ? token_job(chunk, job, linked)
-                               : peer_job(chunk, (call_.rank + job) % call_.ranks);
+                               : peer_job(chunk, (call_.rank + job) % call_.ranks,
+                                          (job - token_jobs) / call_.ranks);
     }
     smem_.flush();
     add_to(counters(call_).remote_bytes, work_.remote_bytes);
@@ -87,12 +100,38 @@ class Pipeline {
 
  private:
   static constexpr bool kSourceProduces = Work::kSourceProduces;
+  static constexpr uint32_t kCollectingWarps = 64;
 
-  // The last of a chunk's token jobs to finish signals the chunk. Returns false after a timeout.
+  FERRO_DEVICE uint32_t draw() const {
+    return shfl_from(0, lane() == 0 ? atomicAdd(&control(call_).tickets, 1) : 0);
+  }
+
+  // The last job to finish lets the peer jobs start. If the other ranks have given up on this one,
+  // the entries may be those of a later call, and it ends this rank's waits instead.
+  FERRO_DEVICE void collect_job(uint32_t job, uint32_t jobs) {
+    collect(call_, job, jobs);
+    if (!finishes_last(control(call_).parts_collected, jobs) || lane() != 0) return;
+    if (timed_out_rank(call_) != kNone || is_masked_by_peers(call_)) return give_up();
+    ptx::publish(call_.window + kCollectedEpoch, epoch_);
+  }
+
+  FERRO_DEVICE void give_up() const {
+    if (timed_out_rank(call_) == kNone)
+      ptx::store_relaxed(call_.window + kTimedOutRank, call_.rank + 1);
+  }
+
+  FERRO_DEVICE bool wait_until_collected() {
+    if (is_collected_) return true;
+    const uint64_t flag = call_.window + kCollectedEpoch;
+    is_collected_ = !ballot(!poll(call_, flag, epoch_, call_.timeout_ns, true));
+    if (!is_collected_) give_up();
+    return is_collected_;
+  }
+
+  // Returns false after a timeout.
   FERRO_DEVICE bool token_job(uint32_t chunk, uint32_t job, bool linked) {
     const uint32_t tokens = call_.header.tokens, topk = call_.plan.topk;
-    const uint32_t chunk_start = chunk * call_.chunk_tokens;
-    const uint32_t first = chunk_start + job * call_.job_tokens;
+    const uint32_t first = chunk * call_.chunk_tokens + job * call_.job_tokens;
     if (first >= tokens) return true;
     TokenLane mine{{}, SlotLane(topk)};
     mine.token = first + mine.position.token;
@@ -100,34 +139,27 @@ class Pipeline {
     if (mine.has_token) mine.slot = at<SendSlot>(call_.plan.slots)[first * topk + lane()];
     if (peers_[mine.slot.rank].peer.is_masked()) mine.slot.flags = 0;
 
-    const uint32_t ring_index = chunk % call_.ring.chunks;
+    const auto is_peer = [&](uint32_t rank) { return is_linked(rank); };
     if (linked && waits(kSourceProduces, chunk)) {
-      const auto wanted = [&](uint32_t rank) { return is_linked(rank); };
-      const uint64_t expert_flags = flags(call_.layout.expert_flags, ring_index);
-      if (!wait_for_ranks(call_, expert_flags, awaited(kSourceProduces, chunk), wanted))
+      const uint64_t expert_flags = flags(call_.layout.expert_flags, chunk);
+      if (!wait_for_ranks(call_, expert_flags, awaited(kSourceProduces, chunk), is_peer))
         return false;
     }
     smem_.acquire();
     work_.tokens(mine);
     if (!linked || !signals(kSourceProduces, chunk, tokens)) return true;
 
-    if (kSourceProduces) smem_.flush();
-    __syncwarp();
-    uint32_t* done = &control(call_).chunk_jobs[ring_index];
-    const uint32_t jobs = div_ceil(min(call_.chunk_tokens, tokens - chunk_start), call_.job_tokens);
-    if (!ballot(lane() == 0 && ptx::arrive(done) == jobs - 1)) return true;
-    if (lane() == 0) *done = 0;
-    signal_ranks(call_, flags(call_.layout.src_flags, ring_index), tag(chunk),
-                 [&](uint32_t rank) { return is_linked(rank) ? peers_[rank].peer : Peer{}; });
+    const uint32_t jobs = div_ceil(chunk_size(chunk, tokens), call_.job_tokens);
+    if (finishes_chunk(kSourceProduces, chunk, jobs)) signal(call_.layout.src_flags, chunk, is_peer);
     return true;
   }
 
   // Returns false after a timeout.
-  FERRO_DEVICE bool peer_job(uint32_t chunk, uint32_t src_rank) {
-    const uint32_t tokens = peers_[src_rank].token_count;
-    if (chunk >= chunks(tokens) || (src_rank == call_.rank && !work_.serves_itself())) return true;
-    const uint32_t* bounds =
-        at<uint32_t>(call_.plan.chunk_entries) + src_rank * call_.plan.chunk_stride + chunk;
+  FERRO_DEVICE bool peer_job(uint32_t chunk, uint32_t src_rank, uint32_t job) {
+    const uint32_t jobs = peer_jobs(chunk, src_rank);
+    if (job >= jobs) return true;
+    if (!wait_until_collected()) return false;
+    const uint32_t* bounds = chunk_entries(call_.plan, src_rank) + chunk;
     uint32_t first = bounds[0];
     const uint32_t end = bounds[1];
     const auto fetch = [&] {
@@ -135,33 +167,70 @@ class Pipeline {
     };
     RecvEntry entry = fetch();
 
-    const uint32_t ring_index = chunk % call_.ring.chunks;
     if (waits(!kSourceProduces, chunk)) {
-      const uint64_t src_flags = flags(call_.layout.src_flags, ring_index);
+      const uint64_t src_flags = flags(call_.layout.src_flags, chunk);
       if (ballot(!wait_for_flag(call_, src_flags, src_rank, awaited(!kSourceProduces, chunk))))
         return false;
     }
     smem_.acquire();
-    while (first < end) {
+    // The jobs take groups in turn. Slots that are alone often need no work, so they have turns
+    // of their own.
+    for (uint32_t alone_before = 0, others_before = 0; first < end; entry = fetch()) {
+      const uint32_t leaders = ballot(entry.flags & SLOT_LAST), group = group_of(leaders);
+      const uint32_t alone = ballot(is_alone(entry.flags)), below = lanes_below(lane());
+      const uint32_t turn = is_among(alone) ? alone_before + __popc(alone & below)
+                                            : others_before + __popc(leaders & ~alone & below);
       // A group that the warp holds only in part waits for the next round.
-      const uint32_t leaders = ballot(entry.flags & SLOT_LAST);
-      const uint32_t count = highest(leaders) + 1;
-      if (lane() >= count) entry = {};
-      const uint32_t group = group_of(leaders);
+      if (lane() > highest(leaders) || turn % jobs != job) entry = {};
       work_.entries(src_rank, EntryLane{entry, first + lane(), highest(group), group});
-      first += count;
-      entry = fetch();
+      alone_before += __popc(alone);
+      others_before += __popc(leaders & ~alone);
+      first += highest(leaders) + 1;
     }
-    if (!signals(!kSourceProduces, chunk, tokens)) return true;
 
-    if (!kSourceProduces) smem_.flush();
-    __syncwarp();
-    if (lane() == 0) {
-      remote::fence_system();
-      const uint64_t expert_flags = flags(call_.layout.expert_flags, ring_index);
-      peers_[src_rank].peer.signal(expert_flags, call_.rank, tag(chunk));
-    }
+    // The jobs of a source that waits for this rank's signal.
+    const auto awaited_jobs = [&](uint32_t rank) {
+      const bool is_awaited = signals(!kSourceProduces, chunk, peers_[rank].token_count);
+      return is_awaited ? peer_jobs(chunk, rank) : 0;
+    };
+    if (!awaited_jobs(src_rank)) return true;
+    uint32_t all_jobs = 0;
+    each_lane(call_.ranks, [&](uint32_t rank) { all_jobs += awaited_jobs(rank); });
+    if (finishes_chunk(!kSourceProduces, chunk, __reduce_add_sync(kAllLanes, all_jobs)))
+      signal(call_.layout.expert_flags, chunk, awaited_jobs);
     return true;
+  }
+
+  // A source's slots spread over all ranks, so a peer job for so many of its tokens has about as
+  // many slots as a token job.
+  FERRO_DEVICE uint32_t peer_job_tokens() const { return call_.job_tokens * call_.ranks; }
+
+  FERRO_DEVICE uint32_t peer_jobs(uint32_t chunk, uint32_t src_rank) const {
+    if (src_rank == call_.rank && !work_.serves_itself()) return 0;
+    return div_ceil(chunk_size(chunk, peers_[src_rank].token_count), peer_job_tokens());
+  }
+
+  // Counts a job as `done`. The last of the `jobs` has seen the work of all, and resets the count.
+  FERRO_DEVICE bool finishes_last(uint32_t& done, uint32_t jobs) const {
+    __syncwarp();
+    if (!ballot(lane() == 0 && ptx::arrive(&done) == jobs - 1)) return false;
+    if (lane() == 0) done = 0;
+    return true;
+  }
+
+  // The same for the `jobs` that produce, or that consume, a chunk on this rank. No job can count
+  // for the next chunk in the same cells before the last one has signalled, since each first waits
+  // for a rank that waits for that signal.
+  FERRO_DEVICE bool finishes_chunk(bool produces, uint32_t chunk, uint32_t jobs) {
+    if (produces) smem_.flush();
+    return finishes_last(control(call_).chunk_jobs[chunk % call_.ring.chunks][produces], jobs);
+  }
+
+  // Sets a chunk's flag on the ranks that are `wanted`, after one fence for all of them.
+  template <class Filter>
+  FERRO_DEVICE void signal(uint64_t table, uint32_t chunk, Filter wanted) const {
+    signal_ranks(call_, flags(table, chunk), tag(chunk),
+                 [&](uint32_t rank) { return wanted(rank) ? peers_[rank].peer : Peer{}; });
   }
 
   // Whether that rank runs peer jobs for this rank's tokens.
@@ -174,10 +243,16 @@ class Pipeline {
     return div_ceil(tokens, call_.chunk_tokens);
   }
 
+  // The tokens that a batch has in a chunk.
+  FERRO_DEVICE uint32_t chunk_size(uint32_t chunk, uint32_t tokens) const {
+    const Range range = Range{0, tokens}.step(chunk, call_.chunk_tokens);
+    return range.end - range.first;
+  }
+
   FERRO_DEVICE uint64_t tag(uint32_t chunk) const { return chunk_flag(epoch_, chunk); }
 
-  FERRO_DEVICE uint64_t flags(uint64_t table, uint32_t ring_index) const {
-    return flag_of(table, ring_index * call_.ranks);
+  FERRO_DEVICE uint64_t flags(uint64_t table, uint32_t chunk) const {
+    return flag_of(table, chunk % call_.ring.chunks * call_.ranks);
   }
 
   // The ring is empty when a call opens, and nobody refills it after the last chunks.
@@ -198,16 +273,18 @@ class Pipeline {
   WarpSmem<kUseTma>& smem_;
   Work& work_;
   uint64_t epoch_;
+  bool is_collected_ = !kSourceProduces || !call_.is_joined;
 };
 
 // The body of a kernel whose `Work` is built from the call and the warp's shared memory.
 template <bool kUseTma, class Work>
 FERRO_DEVICE void run_pipeline(const Call& call) {
-  if (call.speculative && guess_is_too_small(call)) return;
   WarpSmem<kUseTma> smem;
-  run_between_barriers(call, peer_table(), [&](uint64_t epoch) {
+  ptx::wait_for_earlier_kernels();
+  if (call.speculative && guess_is_too_small(call)) return;
+  run_between_barriers(call, peer_table(), [&](uint64_t epoch, Action action) {
     Work work{call, smem};
-    Pipeline<kUseTma, Work>(call, epoch, smem, work).run();
+    Pipeline<kUseTma, Work>(call, epoch, smem, work).run(action);
   });
 }
 

@@ -6,6 +6,7 @@
 #include "routing/ids.cuh"
 #include "routing/plan.cuh"
 #include "throughput/barrier.cuh"
+#include "throughput/collect.cuh"
 
 namespace ferro_ep {
 
@@ -18,15 +19,6 @@ struct RouteShared {
 };
 
 static_assert(sizeof(RouteShared) <= ROUTE_STATIC_BYTES);
-
-// The rank that sent a plan's entry.
-FERRO_DEVICE uint32_t source_of(const Source* sources, uint32_t ranks, uint32_t entry) {
-  uint32_t rank = 0;
-  for (uint32_t step = 1u << highest(ranks); step; step /= 2) {
-    if (rank + step < ranks && sources[rank + step].first_entry <= entry) rank += step;
-  }
-  return rank;
-}
 
 class Router {
  public:
@@ -61,16 +53,16 @@ class Router {
     }
 
     // 2. With all ranks' counts, give each slot of those parts its row. The block that finishes the
-    // last part closes the call. Peers may overwrite their headers and counts from then on, so a
-    // block that holds no part must not read them.
+    // last part closes the call, unless a dispatch is joined to it. Peers may overwrite their
+    // counts from then on, so a block that holds no part must not read them.
     const bool is_reporter = parts & 1;
     if (parts && wait_for_counts(is_reporter)) {
       const bool fits = lay_out(is_reporter);
       for (uint32_t left = parts; left; left &= ~(1u << highest(left))) {
-        if (left != parts)
-          count(highest(left), false);  // only the last part's counts are still here
+        if (left != parts) count(highest(left), false);  // only the last part's are still here
         if (fits) assign_rows(highest(left));
         clear_tables(highest(left));
+        if (call_.is_joined) continue;
         const uint32_t assigned = thread_result([&] { return ptx::arrive(&state.parts_assigned); });
         if (assigned == gridDim.x - 1 && warp() == 0) signal_all(call_, kClosed, epoch_);
       }
@@ -79,7 +71,13 @@ class Router {
     }
 
     // 3. Once all ranks have closed, their send entries are complete. Fetch this rank's.
-    if (warp_result([&] { return wait_until_closed(call_, epoch_, is_reporter); })) collect();
+    const auto is_closed = [&] { return wait_until_closed(call_, epoch_, is_reporter); };
+    if (!call_.is_joined && warp_result(is_closed)) {
+      const uint32_t grid_warps = gridDim.x * warps(), jobs = collect_jobs(call_, grid_warps);
+#pragma unroll 1
+      for (uint32_t job = grid_thread() / 32; job < jobs; job += grid_warps)
+        collect(call_, job, jobs);
+    }
 
     if (!is_last_block(call_)) return;
     if (lane() == 0) state.parts_counted = state.parts_assigned = 0;
@@ -192,7 +190,7 @@ class Router {
   }
 
   FERRO_DEVICE HeaderCheck check(bool is_reporter) const {
-    return {call_, received_headers(call_), epoch_, is_reporter};
+    return {call_, received_headers(call_, epoch_), epoch_, is_reporter};
   }
 
   FERRO_DEVICE bool wait_for_counts(bool is_reporter) {
@@ -220,8 +218,8 @@ class Router {
 #pragma unroll 1
     for (uint32_t rank = warps() - 1 - warp(); rank <= ranks; rank += warps()) {
       const uint32_t* slots = counts + bins_.slots_of(0);
-      Source source{0, 0,
-                    rank < ranks && is_active(rank) ? received_headers(call_)[rank].tokens : 0};
+      const CallHeader* headers = received_headers(call_, epoch_);
+      Source source{0, 0, rank < ranks && is_active(rank) ? headers[rank].tokens : 0};
       each_lane(ranks, [&](uint32_t other) {
         if (other < rank && is_active(other))
           source.first_entry += slots[other * bins_.size() + me];
@@ -315,57 +313,7 @@ class Router {
       const uint32_t chunks = div_ceil(shared_.sources[rank].tokens, call_.chunk_tokens);
 #pragma unroll 1
       for (uint32_t chunk = threadIdx.x; chunk <= chunks; chunk += blockDim.x) {
-        chunk_entries(rank)[chunk] = shared_.sources[rank + 1].first_entry;
-      }
-    }
-  }
-
-  FERRO_DEVICE uint32_t* chunk_entries(uint32_t rank) const {
-    return at<uint32_t>(plan_.chunk_entries) + rank * plan_.chunk_stride;
-  }
-
-  // Fetches this rank's entries from the send entries of all ranks. Those stay unchanged until this
-  // rank opens its next call, unless the others have masked it. It may then fetch anything, so an
-  // entry is checked before it is used as an index.
-  FERRO_DEVICE void collect() {
-    Source* sources = shared_.sources;
-    each_thread(call_.ranks + 1,
-                [&](uint32_t rank) { sources[rank] = at<Source>(plan_.sources)[rank]; });
-    const PlanSummary summary = *at<PlanSummary>(plan_.summary);
-    if (summary.overflow) return;
-    __syncthreads();
-
-    const uint32_t entries = sources[call_.ranks].first_entry;
-    uint32_t next_rank, next_edge;  // the edge is the token of the entry before the warp's first
-    RecvEntry next_entry{};
-    const auto fetch = [&](uint32_t i) {
-      if (i >= entries) return;
-      next_rank = source_of(sources, call_.ranks, i);
-      const Peer source = shared_.peers[next_rank];
-      const uint32_t index = send_entry_index(sources[next_rank], i);
-      next_entry = source.get<RecvEntry>(call_.layout.send_entries, index);
-      if (lane() == 0 && i > sources[next_rank].first_entry)
-        next_edge = source.get<RecvEntry>(call_.layout.send_entries, index - 1).token;
-    };
-    fetch(grid_thread());
-#pragma unroll 1
-    for (uint32_t i = grid_thread(); i - lane() < entries; i += grid_threads()) {
-      const uint32_t rank = next_rank, edge = next_edge;
-      const RecvEntry entry = next_entry;
-      fetch(i + grid_threads());
-      const uint32_t neighbour = __shfl_up_sync(kAllLanes, entry.token, 1);
-      if (i >= entries) continue;
-      if (entry.row >= summary.rows || entry.token >= sources[rank].tokens ||
-          entry.slot >= plan_.topk)
-        continue;
-
-      record_entry(call_, i, entry, rank);
-      // This entry is the first of every chunk that starts after the entry before it.
-      const uint32_t previous = (lane() ? neighbour : edge) / call_.chunk_tokens;
-#pragma unroll 1
-      for (uint32_t chunk = i > sources[rank].first_entry ? previous + 1 : 0;
-           chunk <= entry.token / call_.chunk_tokens; ++chunk) {
-        chunk_entries(rank)[chunk] = i;
+        chunk_entries(plan_, rank)[chunk] = shared_.sources[rank + 1].first_entry;
       }
     }
   }
@@ -383,6 +331,7 @@ class Router {
 
 FERRO_KERNEL(route, 1024) {
   __shared__ RouteShared shared;
+  ptx::wait_for_earlier_kernels();
   Router(call, shared).run();
 }
 

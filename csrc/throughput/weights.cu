@@ -7,7 +7,8 @@ namespace ferro_ep {
 
 FERRO_KERNEL(send_weights, 1024) {
   __shared__ PeerTensors peers[MAX_RANKS];
-  run_between_barriers(call, peers, [&](uint64_t) {
+  run_between_barriers(call, peers, [&](uint64_t, Action action) {
+    if (action != Action::Proceed) return;
     const Source* sources = at<Source>(call.plan.sources);
     const uint32_t entries = sources[call.ranks].first_entry;
     for (uint32_t i = grid_thread(); i < entries; i += grid_threads()) {

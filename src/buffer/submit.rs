@@ -134,8 +134,9 @@ impl Buffer {
         let route = self.route_call(plan, routing)?;
         let dispatch = self.dispatch_call(plan, tokens, input, output)?;
         if !self.takes_low_latency(&dispatch) {
-            self.submit_route(plan, &route)?;
-            return self.submit(&dispatch).map(|()| None);
+            let is_joined = self.carrier.is_none().into();
+            self.submit_route(plan, &kernel_args::Call { is_joined, ..route })?;
+            return self.submit(&kernel_args::Call { is_joined, ..dispatch }).map(|()| None);
         }
         let kernel_args::Call { ids, ids_kind, weights, .. } = route;
         let rest = self

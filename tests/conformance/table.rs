@@ -188,6 +188,8 @@ pub const SCENARIOS: &[(&str, Scenario, Columns)] = rows! {
 
     plans::a_short_row_budget => H | HD | HG | T | D | G | NET,
     plans::a_short_output => H | HD | HG | T | D | G,
+    plans::a_short_output_leaves_the_plan_routed => H | T,
+    plans::a_dispatch_is_a_routing_and_a_planned_dispatch => H | T,
     plans::a_short_expert_capacity => H | T | D | G,
     plans::exact_allocation => H | HD | HG | T | D | G,
     plans::the_worst_case_is_enough => H | T | LL | D | DL | G,

@@ -59,7 +59,7 @@ impl Kernels {
         };
         let kernel = |module: &Module, name: &str| sized(module, name, shared_bytes);
         let with_copy_method = |module: &Module, name: &str| {
-            kernel(module, &format!("{name}_{}", if use_tma { "tma" } else { "ldst" }))
+            kernel(module, &format!("{name}_{}", if use_tma { "tma" } else { "ldst" }))?.overlapping()
         };
 
         let (dispatch, combine) =
@@ -88,13 +88,13 @@ impl Kernels {
         let weights = module(fatbin!("throughput_weights"))?;
         let bin_bytes = shared_bytes - kernel_args::ROUTE_STATIC_BYTES as usize;
         Ok(Self {
-            route: sized(&module(fatbin!("throughput_route"))?, "route", bin_bytes)?,
+            route: sized(&module(fatbin!("throughput_route"))?, "route", bin_bytes)?.overlapping()?,
             throughput,
             low_latency,
             combine_backward,
             send_weights: sized(&weights, "send_weights", 0)?,
             collect_weights: sized(&weights, "collect_weights", 0)?,
-            internode: with_copy_method(&internode, "internode")?.overlapping()?,
+            internode: with_copy_method(&internode, "internode")?,
             tell_masked: sized(&internode, "internode_tell_masked", 0)?,
             replicas: ReplicaKernels::load(
                 &module(fatbin!("replicas_balance"))?,

@@ -76,6 +76,39 @@ pub fn a_short_output(rank: Rank) {
     });
 }
 
+/// A dispatch that moves nothing still routes its plan in full.
+pub fn a_short_output_leaves_the_plan_routed(rank: Rank) {
+    rank.with_default(|fixture| {
+        let step = Step { layout: EXPERT_MAJOR, routed_with_weights: false, ..Step::default() };
+        let mut prepared = Prepared::new(fixture, &step);
+        let outcome = fixture.run_collective(|buffer| {
+            let output = prepared.received.view_mut().slice(0..1)?;
+            let routing = Routing::new(prepared.ids.view());
+            buffer.dispatch(&mut prepared.plan, routing, prepared.tokens.view(), output)
+        });
+        assert!(matches!(outcome, Err(Error::RowBudget { .. })), "{outcome:?}");
+        prepared.run_call(fixture, Call::DispatchPlanned);
+    });
+}
+
+/// One rank after the other makes two calls where the others make one.
+pub fn a_dispatch_is_a_routing_and_a_planned_dispatch(rank: Rank) {
+    rank.with_default(|fixture| {
+        for (turn, step) in variants().enumerate() {
+            let mut prepared = Prepared::new(fixture, &step);
+            let calls: &[_] = match turn % rank.count() == rank.index() {
+                true => &[Call::Route, Call::DispatchPlanned],
+                false => &[Call::Dispatch],
+            };
+            let outcome = fixture.run_collective(|buffer| {
+                calls.iter().try_for_each(|&call| prepared.enqueue(buffer, call))
+            });
+            outcome.unwrap();
+            prepared.check(fixture, Call::Dispatch);
+        }
+    });
+}
+
 pub fn a_short_expert_capacity(rank: Rank) {
     let slots = 10 * 4 * rank.count();
     let layout = Layout::ExpertMajor { alignment: 1, capacity: Some(slots) };
