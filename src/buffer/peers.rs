@@ -51,6 +51,10 @@ pub(super) fn sm_requests(peers: &[PeerInfo], rank: usize) -> Vec<SmRequest> {
     peers.iter().filter(shares).map(request).collect()
 }
 
+pub(super) fn are_on_several_gpus(peers: &[PeerInfo]) -> bool {
+    peers.iter().any(|peer| peer.gpu != peers[0].gpu)
+}
+
 pub(super) fn check_masking_protocol(config: &Config, mode: Mode) -> Result<()> {
     if !config.mask_missing || mode == Mode::Latency {
         return Ok(());

@@ -7,7 +7,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::Buffer;
 use super::carrier::{Choice, with_warnings};
 use super::exact::Sizing;
-use super::peers::{PeerInfo, check_masking_hardware, check_masking_protocol, sm_requests};
+use super::peers::{
+    PeerInfo, are_on_several_gpus, check_masking_hardware, check_masking_protocol, sm_requests,
+};
 use super::submit::SplitCalls;
 use crate::api::config::{Backend, Config};
 use crate::backend::executor::Executor;
@@ -78,6 +80,8 @@ impl Buffer {
         let own = PeerInfo::new(&heap, window.offset(), config);
         let (heap, peers) = or_close(group, heap, try_gather(group, "exchanging windows", own)?)?;
         let budgets = sm_requests(&peers, group.rank());
+        let has_links = domains.count() == 1 && are_on_several_gpus(&peers);
+        let layout = if has_links { layout.over_links(config) } else { layout };
 
         let parts = check_masking_protocol(config, layout.mode).and_then(|()| {
             check_masking_hardware(config, &heap, &domains, &peers)?;

@@ -9,6 +9,8 @@ use crate::kernel_args;
 pub(crate) const LINE: usize = 128;
 /// BF16 bytes that one rank should send another between two signals.
 const CHUNK_BYTES: usize = 112 << 10;
+/// Over a link, a signal's fence waits for microseconds, so a chunk has at least so many tokens.
+const LINK_CHUNK_TOKENS: usize = 32;
 const DEFAULT_RING_CHUNKS: usize = 64;
 const DEFAULT_RING_BYTES: usize = 128 << 20;
 const MAX_LATENCY_TOKENS: usize = 1 << kernel_args::LL_TOKEN_BITS;
@@ -39,6 +41,11 @@ pub(crate) fn widest_token(config: &Config) -> usize {
     (4 * config.max_hidden).next_multiple_of(LINE) + kernel_args::WARP_SMEM_BYTES as usize
 }
 
+/// The largest cell of the ring: that of an f32 combine, or of a dispatch with scales.
+fn widest_cell(config: &Config) -> usize {
+    (config.max_topk * (4 * config.max_hidden).next_multiple_of(LINE)).max(widest_token(config))
+}
+
 /// The part of each rank's heap that the protocol owns.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Window {
@@ -64,8 +71,8 @@ impl Window {
 
         let pitch = |element_bytes: usize| (max_hidden * element_bytes).next_multiple_of(LINE);
         // By default the ring holds a batch of BF16 combine cells, up to its limits. It always
-        // holds one chunk of the widest cell: that of an f32 combine, or of a dispatch with scales.
-        let widest_cell = (max_topk * pitch(4)).max(widest_token(config));
+        // holds one chunk of the widest cell.
+        let widest_cell = widest_cell(config);
         let chunk_tokens = choose_chunk(config, ranks, widest_cell)?;
         let chunks = max_tokens.div_ceil(chunk_tokens).min(DEFAULT_RING_CHUNKS);
         let usual = (chunks * chunk_tokens * max_topk * pitch(2)).min(DEFAULT_RING_BYTES);
@@ -132,6 +139,14 @@ impl Window {
             ring_bytes,
             ll_cell_bytes,
         })
+    }
+
+    /// The same window for ranks on several GPUs. Unless the configuration sets its chunks, they grow
+    /// as far as the ring still holds four.
+    pub(crate) fn over_links(self, config: &Config) -> Self {
+        let fitting = (self.ring_bytes / (4 * widest_cell(config))).clamp(1, LINK_CHUNK_TOKENS);
+        let least = if config.chunk_tokens.is_some() { 0 } else { 1 << fitting.ilog2() };
+        Self { chunk_tokens: self.chunk_tokens.max(least), ..self }
     }
 
     /// Whether the low-latency protocol can serve a call. Ranks that agree get the same answer.

@@ -7,6 +7,8 @@ use crate::protocol::layout::bins;
 const WARP: usize = 32;
 const FULL_BLOCK: usize = 1024;
 const WARP_SMEM_BYTES: usize = kernel_args::WARP_SMEM_BYTES as usize;
+/// What a link moves while a fence and a flag cross it, taken as 8 us at 500 GB/s.
+const SIGNAL_BYTES: usize = 4_000_000;
 
 #[derive(Clone, Copy)]
 pub(super) struct Grid {
@@ -21,6 +23,8 @@ pub(super) struct Budget {
     pub(super) sms: usize,
     /// Dynamic shared memory of one block.
     pub(super) shared_bytes: usize,
+    /// No other rank of the buffer uses this GPU, so its peers are across links.
+    pub(super) has_own_gpu: bool,
     /// As the configuration sets them.
     pub(super) warps: Option<usize>,
     pub(super) lag: Option<usize>,
@@ -46,13 +50,11 @@ impl Budget {
 
     /// Also sizes the call's jobs.
     pub(super) fn pipeline(self, call: &mut kernel_args::Call) -> Grid {
-        // A few SMs need every warp to keep their copy engines busy. With more, about 2 MB in
-        // flight covers the latency, and further warps only push staged rows out of L2.
         let warp_bytes =
             WARP_SMEM_BYTES + kernel_args::WARP_SMEM_STAGES as usize * size_of::<u64>();
         let peer_bytes = call.ranks as usize * kernel_args::PEER_TENSORS_BYTES as usize;
         let most_warps = match call.internode.domains {
-            0 | 1 => self.warps.unwrap_or(4 + 64 / self.sms),
+            0 | 1 => self.warps.unwrap_or(self.usual_warps()),
             _ => kernel_args::MAX_INTERNODE_WARPS as usize,
         };
         let grid = self.fitting(most_warps, warp_bytes, peer_bytes);
@@ -61,15 +63,31 @@ impl Budget {
         let fitting = (WARP_SMEM_BYTES / call.token_bytes.max(1) as usize)
             .min(WARP / call.plan.topk as usize);
         let job_tokens = 1 << fitting.clamp(1, chunk_tokens).ilog2();
-        // Consumers start about when the jobs that ran beside their producers end.
-        let stage_jobs = chunk_tokens / job_tokens + call.ranks as usize;
-        let lag = (grid.blocks * grid.threads / WARP * 85 / 100).div_ceil(stage_jobs);
         call.job_tokens = job_tokens as u32;
         // The pipeline completes only if a consumer trails its producers by less than the ring.
         let ring_chunks = call.ring.chunks as usize;
-        let lag = self.lag.unwrap_or(lag.min(ring_chunks * 2 / 3));
+        let lag = self.lag.unwrap_or_else(|| self.usual_lag(call, grid).min(ring_chunks * 2 / 3));
         call.lag = lag.min(ring_chunks.saturating_sub(1)) as u32;
         grid
+    }
+
+    /// A link needs all the bytes in flight that it can get, and a few SMs need every warp to keep
+    /// their copy engines busy. Ranks that share a GPU also share its L2, from which further warps
+    /// only push staged rows.
+    fn usual_warps(self) -> usize {
+        if self.has_own_gpu { kernel_args::MAX_WARPS as usize } else { 4 + 64 / self.sms }
+    }
+
+    /// Consumers start about when the jobs that ran beside their producers have ended, and the
+    /// signal has crossed the link.
+    fn usual_lag(self, call: &kernel_args::Call, grid: Grid) -> usize {
+        let (ranks, chunk_tokens) = (call.ranks as usize, call.chunk_tokens as usize);
+        let token_jobs = chunk_tokens / call.job_tokens as usize;
+        let stage_jobs = token_jobs + token_jobs.next_multiple_of(ranks);
+        let running = (grid.blocks * grid.threads / WARP * 85 / 100).div_ceil(stage_jobs);
+        let chunk_rows = chunk_tokens * ranks.min(call.plan.topk as usize);
+        let signalling = SIGNAL_BYTES.div_ceil(chunk_rows * call.token_bytes.max(1) as usize);
+        running + if self.has_own_gpu { signalling } else { 0 }
     }
 
     /// Also gives the call its schedule.

@@ -58,7 +58,7 @@ impl Cuda {
         Ok(Self {
             queue: Queue::new(device)?,
             kernels,
-            budget: Budget { sms, shared_bytes, warps: config.warps, lag: config.lag },
+            budget: Budget { sms, shared_bytes, has_own_gpu, warps: config.warps, lag: config.lag },
             most_sms,
             launches: 0,
             interrupt: None,

@@ -2,6 +2,7 @@
 
 mod costs;
 mod early;
+mod links;
 mod litmus;
 mod network;
 mod replicas;
@@ -48,6 +49,12 @@ pub const TESTS: &[Test] = rows! {
     replicas::on_34_ranks => Nothing,
     replicas::of_the_most_experts => Nothing,
     replicas::a_rank_is_lost_in_a_transfer => Nothing,
+    links::a_chunk_costs_two_fences_however_many_ranks_send => Nothing,
+    links::a_batch_has_few_enough_chunks_for_600_fences => Nothing,
+    links::a_batch_has_few_enough_chunks_at_72_ranks => Time,
+    links::a_batch_of_whole_rows_costs_at_most_600_fences => Time,
+    links::sixteen_sms_keep_2_mb_of_compact_rows_in_flight => Nothing,
+    links::sixteen_sms_keep_2_mb_in_flight_in_every_layout_and_memory => Time,
     costs::the_throughput_protocol_keeps_its_bounds => Nothing,
     costs::the_low_latency_protocol_keeps_its_bounds => Nothing,
     costs::a_small_decode_call_takes_one_and_a_half_round_trips => Nothing,
