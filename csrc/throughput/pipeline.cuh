@@ -150,7 +150,8 @@ class Pipeline {
     if (!linked || !signals(kSourceProduces, chunk, tokens)) return true;
 
     const uint32_t jobs = div_ceil(chunk_size(chunk, tokens), call_.job_tokens);
-    if (finishes_chunk(kSourceProduces, chunk, jobs)) signal(call_.layout.src_flags, chunk, is_peer);
+    if (finishes_chunk(kSourceProduces, chunk, jobs))
+      signal(call_.layout.src_flags, chunk, is_peer);
     return true;
   }
 

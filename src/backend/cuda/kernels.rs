@@ -59,7 +59,8 @@ impl Kernels {
         };
         let kernel = |module: &Module, name: &str| sized(module, name, shared_bytes);
         let with_copy_method = |module: &Module, name: &str| {
-            kernel(module, &format!("{name}_{}", if use_tma { "tma" } else { "ldst" }))?.overlapping()
+            kernel(module, &format!("{name}_{}", if use_tma { "tma" } else { "ldst" }))?
+                .overlapping()
         };
 
         let (dispatch, combine) =
@@ -88,7 +89,8 @@ impl Kernels {
         let weights = module(fatbin!("throughput_weights"))?;
         let bin_bytes = shared_bytes - kernel_args::ROUTE_STATIC_BYTES as usize;
         Ok(Self {
-            route: sized(&module(fatbin!("throughput_route"))?, "route", bin_bytes)?.overlapping()?,
+            route: sized(&module(fatbin!("throughput_route"))?, "route", bin_bytes)?
+                .overlapping()?,
             throughput,
             low_latency,
             combine_backward,
