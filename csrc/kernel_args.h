@@ -385,6 +385,9 @@ struct Call {
 
   // The schedule, which never changes a result.
   uint32_t job_tokens, lag;
+  // A combine signals a chunk's addends to all ranks with one fence. Otherwise each source rank
+  // hears of its own at once, and finds more of them in L2.
+  uint32_t merges_signals;
   LowLatencySchedule ll_schedule;
 
   // Used only when something goes wrong.

@@ -95,6 +95,7 @@ struct PeerTensors {
   Peer peer;
   uint64_t rows, scales, tokens;
   uint32_t token_count;
+  bool is_overloaded;  // it has over 1.5 times the mean of the ranks' rows
 };
 
 static_assert(sizeof(PeerTensors) == PEER_TENSORS_BYTES);

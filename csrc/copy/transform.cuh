@@ -8,10 +8,10 @@ namespace ferro_ep {
 template <Scalar kScalar, bool kUseTma>
 FERRO_DEVICE void quantize_rows(const Call& call, WarpSmem<kUseTma>& smem, uint64_t from,
                                 uint32_t leader, uint64_t to, Strided scale, uint32_t bytes,
-                                uint64_t policy) {
+                                uint64_t policy, uint64_t load_policy = ptx::evict_normal()) {
   constexpr uint32_t kElementBytes = kVectorBytes / Vector<kScalar>::kSize;
   const uint32_t word_channels = FP8_BLOCK * (call.quantize == Quantize::Ue8m0 ? 4 : 1);
-  stream_rows(smem, from, leader, bytes, ptx::evict_normal(), [&](const Piece& piece) {
+  stream_rows(smem, from, leader, bytes, load_policy, [&](const Piece& piece) {
     const uint32_t first = piece.start / kElementBytes, count = piece.bytes / kElementBytes;
     uint32_t words = 0;
     for (uint32_t lanes = piece.leaders; lanes; lanes &= lanes - 1) {

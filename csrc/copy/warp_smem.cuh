@@ -75,10 +75,15 @@ class WarpSmem {
     parities_ ^= 1 << stage;
   }
 
-  // Each lane whose address is not 0 starts a store there from its own offset.
+  // Each lane whose address is not 0 starts a store there from its own offset. The policies must be
+  // `evict_first` and at most one other.
   FERRO_DEVICE void store(uint64_t to, uint32_t offset, uint32_t bytes, uint64_t policy) {
     if constexpr (kUseTma) {
-      if (to) remote::bulk_store(to, data(offset), bytes, policy);
+      // The lanes of one instruction all get the policy of one of them. Rows that L2 should keep go
+      // last, so that they wait there for less time.
+      const bool is_kept = to && policy != ptx::evict_first();
+      if (to && !is_kept) remote::bulk_store(to, data(offset), bytes, ptx::evict_first());
+      if (ballot(is_kept) && is_kept) remote::bulk_store(to, data(offset), bytes, policy);
       ptx::bulk_commit();
     } else {
       each_vector(ballot(to), to, offset, bytes,

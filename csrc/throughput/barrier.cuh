@@ -40,11 +40,19 @@ FERRO_DEVICE Action open_call(const Call& call, uint64_t epoch, PeerTensors* pee
   const HeaderCheck check{call, received_headers(call, epoch), epoch, is_reporter};
   const Action action = check.action();
   if (check.is_reporting_lane()) control(call).skipped = action == Action::Skip;
+  uint32_t mean_rows = 0;
+  each_active_rank(call, [&](uint32_t rank) {
+    mean_rows += div_ceil(check.headers[rank].needed_rows, call.ranks);
+  });
+  mean_rows = __reduce_add_sync(kAllLanes, mean_rows);
   each_lane(call.ranks, [&](uint32_t rank) {
     const CallHeader theirs = is_masked(call, rank) ? CallHeader{} : check.headers[rank];
-    peers[rank] = {peer_of(call, rank), resolve(call, rank, theirs.rows_sym_offset),
+    peers[rank] = {peer_of(call, rank),
+                   resolve(call, rank, theirs.rows_sym_offset),
                    resolve(call, rank, theirs.scales_sym_offset),
-                   resolve(call, rank, theirs.tokens_sym_offset), theirs.tokens};
+                   resolve(call, rank, theirs.tokens_sym_offset),
+                   theirs.tokens,
+                   theirs.needed_rows > mean_rows + mean_rows / 2};
   });
   return action;
 }

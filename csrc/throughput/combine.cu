@@ -22,6 +22,15 @@ struct Combine {
   FERRO_DEVICE uint32_t local_jobs() const { return 0; }
   FERRO_DEVICE void local(uint32_t) {}
 
+  FERRO_DEVICE uint64_t rows_of(uint32_t rank) const {
+    return rank == call.rank ? call.rows : peer_table()[rank].rows;
+  }
+
+  FERRO_DEVICE bool is_staged(const SendSlot& slot) const {
+    const CombineRule rule{call};
+    return rule.is_addend(slot.flags) && (!rows_of(slot.rank) || rule.is_presummed(slot.flags));
+  }
+
   // On the experts' rank: writes the addends that cannot be read in place into the source's ring.
   FERRO_DEVICE void entries(uint32_t src_rank, const EntryLane& mine) {
     const CombineRule rule{call};
@@ -47,12 +56,11 @@ struct Combine {
     const uint32_t index = mine.token * call.plan.topk + mine.position.slot;
     const SendSlot slot = mine.has_token ? rule.at_source(mine.slot, index) : mine.slot;
     const uint32_t bytes = rule.row_bytes();
-    const uint64_t rows = slot.rank == call.rank ? call.rows : peer_table()[slot.rank].rows;
-    const bool in_ring = rule.is_addend(slot.flags) && (!rows || rule.is_presummed(slot.flags));
+    const bool in_ring = is_staged(slot);
     Addend addend{};
     if (rule.is_addend(slot.flags)) {
       addend.from = in_ring ? call.window + staged(mine.token, mine.position.slot)
-                            : row_at(rows, slot.row, bytes);
+                            : row_at(rows_of(slot.rank), slot.row, bytes);
       addend.weight = slot.weight;
       if (!in_ring && slot.rank != call.rank) remote_bytes += bytes;
     }

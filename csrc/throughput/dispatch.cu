@@ -3,7 +3,8 @@
 // A token crosses to each rank once. Where that rank's output is a shared tensor, the source rank
 // pushes the token to the row of its group's last slot. Otherwise the receiver pulls it: from the
 // source rank's input if that is shared, and else from its ring. The receiver then copies the token
-// to the rows of the group's other slots.
+// to the rows of the group's other slots. Those copies can keep an overloaded rank's SMs busy, so
+// such a rank pushes nothing.
 #include "copy/transform.cuh"
 #include "routing/padding.cuh"
 #include "throughput/pipeline.cuh"
@@ -19,8 +20,10 @@ struct Plane {
   uint32_t ring_offset;  // from the start of a token's ring cell
   bool is_scales;
 
-  // A rank's output, if peers can write it.
-  FERRO_DEVICE uint64_t pushed_to(const PeerTensors& peer) const {
+  // A rank's output, if `source` writes it.
+  FERRO_DEVICE uint64_t pushed_to(const Call& call, const PeerTensors& source,
+                                  const PeerTensors& peer) const {
+    if (call.plan.expert_major && source.is_overloaded) return 0;
     return is_scales ? peer.scales : peer.rows;
   }
   // A rank's input, if peers can read it.
@@ -52,6 +55,8 @@ struct Dispatch {
 
   FERRO_DEVICE bool serves_itself() const { return kBackward; }
 
+  FERRO_DEVICE bool is_staged(const SendSlot&) const { return false; }
+
   FERRO_DEVICE uint32_t local_jobs() const { return padding_jobs(call.plan); }
   FERRO_DEVICE void local(uint32_t job) { zero_rows(call, padding_rows(call.plan, job)); }
 
@@ -65,10 +70,10 @@ struct Dispatch {
       const uint64_t from = wanted ? row_at(call.tokens, mine.token, call.token_bytes) : 0;
       with_scalar(call.scalar, [&](auto scalar) {
         quantize_rows<decltype(scalar)::value>(call, smem, from, leader, row.to.address, scale.to,
-                                               call.token_bytes, row.policy);
+                                               call.token_bytes, row.policy, input_policy());
       });
     } else {
-      copy(row, scale, leader, ptx::evict_normal());
+      copy(row, scale, leader, input_policy());
     }
   }
 
@@ -79,12 +84,19 @@ struct Dispatch {
       with_scalar(call.scalar,
                   [&](auto scalar) { weigh<decltype(scalar)::value>(src_rank, mine, row); });
     } else {
+      // Nobody reads a pushed row again, but other receivers may pull the same token.
+      const bool pushed = rows().pushed_to(call, peer_table()[src_rank], own());
       copy(row, scales().bytes ? receive(scales(), src_rank, mine) : Move{}, mine.leader,
-           kWithoutTma);
+           pushed ? ptx::evict_first() : kWithoutTma);
     }
   }
 
   FERRO_DEVICE const PeerTensors& own() const { return peer_table()[call.rank]; }
+
+  // If peer jobs read rows again, L2 should keep those rather than the input.
+  FERRO_DEVICE uint64_t input_policy() const {
+    return serves(own()) ? ptx::evict_first() : ptx::evict_normal();
+  }
 
   FERRO_DEVICE Plane rows() const {
     const uint32_t bytes = field(call, FIELD_ROW_BYTES);
@@ -98,13 +110,13 @@ struct Dispatch {
 
   // Decides where this lane's slot stores its token:
   //   the slot names this rank             straight to its row
-  //   the receiver's output is shared      the group's last slot pushes it to its row there
+  //   it can be pushed to the receiver     the group's last slot pushes it to its row there
   //   else, if this rank's input is shared nowhere, since the receiver pulls it from the input
   //   else                                 to this rank's ring, once for all such receivers
   // The backward pass treats this rank as any other, because only peer jobs weigh the rows.
   FERRO_DEVICE Move send(const Plane& plane, const Scales& input, const TokenLane& mine) {
     const SendSlot& slot = mine.slot;
-    const uint64_t output = plane.pushed_to(peer_table()[slot.rank]);
+    const uint64_t output = plane.pushed_to(call, own(), peer_table()[slot.rank]);
     Move move{{}, {}, ptx::evict_first()};
     bool pulled = false;
     if (slot.rank == call.rank && !kBackward) {
@@ -112,7 +124,7 @@ struct Dispatch {
     } else if ((slot.flags & SLOT_LAST) && output) {
       move.to = {row_at(output, slot.row, plane.bytes), plane.unit};
       const bool read_again = kBackward || (call.plan.expert_major && !is_alone(slot.flags));
-      if (read_again) move.policy = ptx::evict_last();
+      if (read_again) move.policy = ptx::evict_normal();
       if (slot.rank != call.rank) remote_bytes += plane.bytes;
     } else if (slot.flags & SLOT_LAST) {
       pulled = !plane.pulled_from(own());
@@ -133,7 +145,7 @@ struct Dispatch {
   FERRO_DEVICE Move receive(const Plane& plane, uint32_t src_rank, const EntryLane& mine) {
     const RecvEntry& entry = mine.entry;
     const PeerTensors& source = peer_table()[src_rank];
-    const bool pushed = plane.pushed_to(own()), last = entry.flags & SLOT_LAST;
+    const bool pushed = plane.pushed_to(call, source, own()), last = entry.flags & SLOT_LAST;
     Move move{{}, {}, ptx::evict_first()};
     if (has_row(call.plan, entry.flags) && (kBackward || !(pushed && last))) {
       move.to = plane.output_row(entry.row);

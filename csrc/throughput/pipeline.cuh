@@ -3,7 +3,8 @@
 // A rank's tokens are cut into chunks, and a job is what one warp does at a time. Token jobs run on
 // the chunk's source rank, and take a few tokens each. Peer jobs run on an experts' rank, and
 // take some of one source's entries of a chunk. One kind produces and the other consumes: token
-// jobs produce in dispatch, and consume in combine. A rank signals each chunk once for each kind.
+// jobs produce in dispatch, and consume in combine. The last of a chunk's jobs of one kind signals
+// it to all ranks, but see `Call::merges_signals`.
 //
 // A consumer waits for its chunk. A producer waits for the consumers of the chunk that last had
 // its cells of the ring. Warps draw jobs from one counter, in an order where a consumer trails
@@ -39,6 +40,7 @@ struct EntryLane {
 //   kSourceProduces               whether token jobs are the producers
 //   serves(peer)                  whether that rank runs peer jobs
 //   serves_itself()               whether it then runs them for its own tokens too
+//   is_staged(slot)               whether a token job reads what a peer job writes for that slot
 //   local_jobs(), local(job)      jobs that wait for nothing
 //   tokens(TokenLane)             the body of a token job
 //   entries(src_rank, EntryLane)  the body of a peer job, for up to 32 entries
@@ -140,18 +142,25 @@ class Pipeline {
     if (peers_[mine.slot.rank].peer.is_masked()) mine.slot.flags = 0;
 
     const auto is_peer = [&](uint32_t rank) { return is_linked(rank); };
-    if (linked && waits(kSourceProduces, chunk)) {
-      const uint64_t expert_flags = flags(call_.layout.expert_flags, chunk);
-      if (!wait_for_ranks(call_, expert_flags, awaited(kSourceProduces, chunk), is_peer))
-        return false;
+    const uint64_t expert_flags = flags(call_.layout.expert_flags, chunk);
+    const uint64_t value = awaited(kSourceProduces, chunk);
+    // A job that waits only for what it reads can read it while it is still in L2.
+    if (const bool is_staged = work_.is_staged(mine.slot); ballot(is_staged)) {
+      const bool arrived = !is_staged || wait_for_flag(call_, expert_flags, mine.slot.rank, value);
+      __syncwarp();
+      if (ballot(!arrived)) return false;
+    } else if (linked && waits(kSourceProduces, chunk)) {
+      if (!wait_for_ranks(call_, expert_flags, value, is_peer)) return false;
     }
     smem_.acquire();
     work_.tokens(mine);
     if (!linked || !signals(kSourceProduces, chunk, tokens)) return true;
 
     const uint32_t jobs = div_ceil(chunk_size(chunk, tokens), call_.job_tokens);
-    if (finishes_chunk(kSourceProduces, chunk, jobs))
-      signal(call_.layout.src_flags, chunk, is_peer);
+    if (!finishes_chunk(kSourceProduces, chunk, jobs)) return true;
+    // A rank's flag is reused with the cells, so it must have come even if no job needed it.
+    if (!kSourceProduces && !wait_for_ranks(call_, expert_flags, value, is_peer)) return false;
+    signal(call_.layout.src_flags, chunk, is_peer);
     return true;
   }
 
@@ -189,6 +198,11 @@ class Pipeline {
       first += highest(leaders) + 1;
     }
 
+    if (signals_each_source()) {
+      smem_.flush();
+      signal(call_.layout.expert_flags, chunk, [&](uint32_t rank) { return rank == src_rank; });
+      return true;
+    }
     // The jobs of a source that waits for this rank's signal.
     const auto awaited_jobs = [&](uint32_t rank) {
       const bool is_awaited = signals(!kSourceProduces, chunk, peers_[rank].token_count);
@@ -202,9 +216,15 @@ class Pipeline {
     return true;
   }
 
+  FERRO_DEVICE bool signals_each_source() const {
+    return !kSourceProduces && !call_.merges_signals;
+  }
+
   // A source's slots spread over all ranks, so a peer job for so many of its tokens has about as
   // many slots as a token job.
-  FERRO_DEVICE uint32_t peer_job_tokens() const { return call_.job_tokens * call_.ranks; }
+  FERRO_DEVICE uint32_t peer_job_tokens() const {
+    return signals_each_source() ? call_.chunk_tokens : call_.job_tokens * call_.ranks;
+  }
 
   FERRO_DEVICE uint32_t peer_jobs(uint32_t chunk, uint32_t src_rank) const {
     if (src_rank == call_.rank && !work_.serves_itself()) return 0;

@@ -294,6 +294,7 @@ impl Buffer {
             rank: self.rank() as u32,
             ranks: self.ranks() as u32,
             chunk_tokens: self.layout.chunk_tokens as u32,
+            merges_signals: self.layout.merges_signals.into(),
             masks_missing: self.config.mask_missing.into(),
             plan: plan.raw,
             header,

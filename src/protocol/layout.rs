@@ -55,6 +55,8 @@ pub(crate) struct Window {
     pub(crate) bytes: usize,
     /// Tokens between two signals; a power of two.
     pub(crate) chunk_tokens: usize,
+    /// Whether the chunks were sized for few fences: see `Call::merges_signals`.
+    pub(crate) merges_signals: bool,
     pub(crate) mode: Mode,
     pub(crate) ring_bytes: usize,
     /// The highest common token limit with which a plan takes the low-latency protocol, if any does.
@@ -134,6 +136,7 @@ impl Window {
             flag_bytes,
             bytes,
             chunk_tokens,
+            merges_signals: config.chunk_tokens.is_some() && chunk_tokens >= LINK_CHUNK_TOKENS,
             mode,
             ll_tokens,
             ring_bytes,
@@ -146,7 +149,8 @@ impl Window {
     pub(crate) fn over_links(self, config: &Config) -> Self {
         let fitting = (self.ring_bytes / (4 * widest_cell(config))).clamp(1, LINK_CHUNK_TOKENS);
         let least = if config.chunk_tokens.is_some() { 0 } else { 1 << fitting.ilog2() };
-        Self { chunk_tokens: self.chunk_tokens.max(least), ..self }
+        let chunk_tokens = self.chunk_tokens.max(least);
+        Self { chunk_tokens, merges_signals: chunk_tokens >= LINK_CHUNK_TOKENS, ..self }
     }
 
     /// Whether the low-latency protocol can serve a call. Ranks that agree get the same answer.

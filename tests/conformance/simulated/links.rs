@@ -113,9 +113,9 @@ fn expert_major(ranks: usize, tokens: &[usize], hidden: usize) -> Job<'_> {
 /// In a ring of one chunk, every chunk but the last is also acknowledged.
 pub fn a_chunk_costs_two_fences_however_many_ranks_send() {
     const CHUNKS: usize = 3;
-    for ranks in [8, 72] {
-        let config = |_| Config::builder(64, NARROW, TOPK).sms(1).chunk_tokens(4).ring_bytes(0);
-        let tokens = vec![4 * CHUNKS; ranks];
+    for ranks in [3, 33] {
+        let config = |_| Config::builder(96, NARROW, TOPK).sms(1).chunk_tokens(32).ring_bytes(0);
+        let tokens = vec![32 * (CHUNKS - 1) + 1; ranks];
         let fences = Job { config, ..expert_major(ranks, &tokens, NARROW) }.fences();
         let most = 2 * CHUNKS as u64 + BARRIER_FENCES;
         assert!(fences.iter().all(|&fences| fences <= most), "{fences:?} at {ranks} ranks");
