@@ -28,7 +28,7 @@ enum Limit : uint32_t {
   LL_TOKEN_BITS = 12,         // of a token's number
   LL_TILE_BYTES = 1024,       // the columns of a row that a warp moves at a time
   LL_QUANTIZED_TILE = 512,    // the channels that it quantizes at a time
-  LL_MAX_SLICED_TILES = 255,  // of a row that is sent in slices
+  LL_MAX_SLICED_TILES = 127,  // of a row that is sent in slices
   DIVISOR_SHIFT = 31,         // see `Divisor`
   FP8_BLOCK = 128,            // channels that share a scale
   PADDING_ROWS = 8,           // rows that one job zeroes
@@ -38,9 +38,9 @@ enum Limit : uint32_t {
   PLAN_ID_BITS = 31,          // see `PlanSummary::id`
   MASKED_SHIFT = 63,          // see `Signals::entered_epoch`
   DIGEST_FACTOR = 0x2c1b3c6d,
-  // The counts that a rank gets in a low-latency dispatch: from each rank, two and one for each of
-  // its own experts.
-  LL_COUNTS = MAX_EXPERTS + 3 * MAX_RANKS,
+  // The counts that a rank gets in a low-latency dispatch: from each rank, three and one for each
+  // of its own experts.
+  LL_COUNTS = MAX_EXPERTS + 4 * MAX_RANKS,
   GRACE_NS = 250000000,  // after a timeout, how long live ranks have to show that they are
 };
 
@@ -104,6 +104,7 @@ struct PlanSummary {
   // The low `PLAN_ID_BITS` of the epoch that routed it, with the top bit set. 0 until it is routed.
   uint32_t id;
   uint32_t generation, mask;  // `Control::generation` and the mask's digest, when it was routed
+  uint32_t all_tokens;        // of all ranks together, or all ones if routing did not count them
 };
 
 // What routing tells a host that waits to size an output. It lies in host memory.
@@ -223,11 +224,11 @@ struct WindowState {
 // Offsets of the parts of the first low-latency buffer. Its rows lie in the ring's memory.
 struct LowLatencyLayout {
   uint32_t flags;   // u64[ranks][LL_PARTS]
-  uint32_t counts;  // u32[LL_COUNTS]
-  uint32_t lists;   // ListedSlot[ranks][slots]
+  uint32_t counts;  // u32[ranks][count_stride]
+  uint32_t lists;   // ListedSlot[ranks][slots], or in a combine the u64 of offers
   uint32_t rows;    // a cell for each of `tokens`, and after those the cells of pushed tokens
   uint32_t stride, rows_stride;  // from one buffer to the next
-  uint32_t tokens, slots;
+  uint32_t tokens, slots, count_stride;
 };
 
 // Offsets from the start of a window; the same on every rank.
@@ -331,14 +332,14 @@ struct LowLatencySchedule {
   uint32_t tiles, slice_tiles;
   Divisor tiles_at_once, runs;
 
-  // Dispatch
-  Divisor ranks;
-  uint32_t rank_lanes_log2;                  // the lanes that sum one column of the counts
-  uint32_t listers, list_jobs, list_tokens;  // a job lists so many tokens for one rank
-  uint32_t push_cells;                       // for each source rank
+  // Dispatch. The first blocks stage the tokens, and the last one writes the lists.
+  uint32_t staging_blocks;
+  uint32_t rank_lanes_log2;  // the lanes that sum one column of the counts
+  uint32_t push_cells;       // for each source rank
   uint32_t pushes;
 
   // Combine
+  uint32_t offers_above;  // so many tokens of all ranks together
   uint32_t discards;
 };
 

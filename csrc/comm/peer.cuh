@@ -13,8 +13,10 @@ using ptx::bulk_load;
 using ptx::bulk_store;
 using ptx::load;
 using ptx::load_vector_async;
+using ptx::load_vector_async_if;
 using ptx::load_word_async;
 using ptx::store;
+using ptx::store_relaxed;
 using ptx::store_vector;
 using ptx::store_vector_if;
 

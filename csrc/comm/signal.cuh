@@ -13,16 +13,17 @@ FERRO_DEVICE uint64_t chunk_flag(uint64_t epoch, uint32_t chunk) {
   return epoch << CHUNK_BITS | chunk + 1;
 }
 
-// Flags may wrap around.
-FERRO_DEVICE bool has_reached(uint64_t flag, uint64_t value) {
-  return ptx::load_acquire(flag) - value < FLAG_LEAD;
+// Flags may wrap around, so one that is `lead` or more ahead is taken for an old one.
+FERRO_DEVICE bool has_reached(uint64_t flag, uint64_t value, uint32_t lead = FLAG_LEAD) {
+  return ptx::load_acquire(flag) - value < lead;
 }
 
 // Waits until the flag has reached `value`, and returns 1 more than the nanoseconds that it took.
 // Returns 0 once `timeout` has passed. An `abortable` wait also does when any rank has timed out or
 // the caller interrupts.
 static __device__ __noinline__ uint64_t poll(const Call& call, uint64_t flag, uint64_t value,
-                                             uint64_t timeout, bool abortable) {
+                                             uint64_t timeout, bool abortable,
+                                             uint32_t lead = FLAG_LEAD) {
   constexpr uint32_t kPollsPerCheck = 16;
   constexpr uint64_t kUninterruptedNs = 10'000'000;  // a usual wait never reads host memory
   const uint64_t start = ptx::now_ns();
@@ -32,7 +33,7 @@ static __device__ __noinline__ uint64_t poll(const Call& call, uint64_t flag, ui
     const bool late = int64_t(waited) > int64_t(timeout);
 #pragma unroll 1
     for (uint32_t i = 0; i < kPollsPerCheck; ++i) {
-      if (has_reached(flag, value)) return waited + 1;
+      if (has_reached(flag, value, lead)) return waited + 1;
       if (backs_off) __nanosleep(40);
       waited = max(int64_t(ptx::now_ns() - start), int64_t(0));
     }

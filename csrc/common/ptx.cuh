@@ -201,7 +201,7 @@ FERRO_DEVICE void discard_line(uint64_t line) {
 
 // ---- A kernel's launch may overlap the end of the one before, from sm_90 on ----
 
-// Comes before any access to global memory.
+// Comes before any access to global memory that a kernel may write.
 FERRO_DEVICE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

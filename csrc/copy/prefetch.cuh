@@ -1,7 +1,6 @@
-// The prefetch pipeline: loads that stay in flight while a warp works on earlier ones. Every lane
-// reads only the vectors that it loaded itself, so lanes never wait for each other.
+// The prefetch pipeline: loads that stay in flight while a warp works on earlier ones.
 #pragma once
-#include "common/call.cuh"
+#include "comm/peer.cuh"
 
 namespace ferro_ep {
 
@@ -13,7 +12,10 @@ FERRO_DEVICE T* warp_memory() {
 // For each item in turn, `request(load)` calls `load(v, wanted, address)` for each of its vectors,
 // and later `use(vectors)` gets them. Those that were not wanted hold stale bytes. Half of the
 // warp's memory fills while the other half is used.
-template <uint32_t kVectors, class Request, class Use>
+//
+// A lane gets the vectors that it loaded itself, unless it wants `kNeighbours`. The warp's loads
+// are then taken as one run, in which lane i loaded vector 32 v + i, and each lane gets a piece.
+template <uint32_t kVectors, bool kNeighbours = false, class Request, class Use>
 FERRO_DEVICE void cp_async_pipeline(uint32_t items, Request request, Use use) {
   constexpr uint32_t kStages = PREFETCH_BYTES / (kVectors * kWarpBytes), kHalf = kStages / 2;
   uint4* const lane_memory = warp_memory<uint4>() + lane();
@@ -25,18 +27,21 @@ FERRO_DEVICE void cp_async_pipeline(uint32_t items, Request request, Use use) {
 #pragma unroll 1
     for (; requested < min(end, items); ++requested) {
       request([&](uint32_t v, bool wanted, uint64_t from) {
-        ptx::load_vector_async_if(wanted, stage(requested) + v * 32, from, ptx::evict_first());
+        remote::load_vector_async_if(wanted, stage(requested) + v * 32, from, ptx::evict_first());
       });
     }
     ptx::commit_async_loads();
     ptx::wait_async_loads_but<1>();
+    if (kNeighbours) __syncwarp();
 #pragma unroll 1
     for (; used < awaited; ++used) {
       uint4 vectors[kVectors];
 #pragma unroll
-      for (uint32_t v = 0; v < kVectors; ++v) vectors[v] = stage(used)[v * 32];
+      for (uint32_t v = 0; v < kVectors; ++v)
+        vectors[v] = stage(used)[kNeighbours ? lane() * (kVectors - 1) + v : v * 32];
       use(vectors);
     }
+    if (kNeighbours) __syncwarp();
   }
 }
 

@@ -42,14 +42,15 @@ class LowLatencyCtx {
  public:
   const Call& call;
 
-  // Starts the loads of the window's state, but waits for none. The optimisation barriers at their
-  // uses let a warp start loading its rows first.
+  // Waits for the kernel before. It then starts the loads of the window's state, but waits for
+  // none: the optimisation barriers at their uses let a warp start loading its rows first.
   FERRO_DEVICE explicit LowLatencyCtx(const Call& call) : call(call) {
     const WindowState& own = own_state(call);
     const Control& state = own.control;
+    lane_window_ = own.directory.windows[lane()];  // no kernel writes it
+    ptx::wait_for_earlier_kernels();
     calls_before_ = ptx::load_relaxed(reinterpret_cast<uint64_t>(
         sends() ? &state.completed_calls : state.pending_calls + call.pending));
-    lane_window_ = own.directory.windows[lane()];
     lane_masked_ = state.masked[lane()];
     was_poisoned_ = state.poisoned;
     entered_epoch_ = ptx::load_relaxed(call.window + kEnteredEpoch);
@@ -103,6 +104,12 @@ class LowLatencyCtx {
   // Turns an offset in the first low-latency buffer into one in this call's.
   FERRO_DEVICE uint32_t in_buffer(uint32_t offset) const {
     return offset + buffer_index() * call.layout.ll_buffers.stride;
+  }
+
+  // The offset of the list that `sender` writes, in the window of the rank that reads it.
+  FERRO_DEVICE uint32_t list_offset(uint32_t sender) const {
+    const LowLatencyLayout& ll_buffers = call.layout.ll_buffers;
+    return in_buffer(ll_buffers.lists + sender * ll_buffers.slots * kVectorBytes);
   }
 
   // The offset of the cell in which a token, or its addends, are staged on its source rank.

@@ -1,8 +1,11 @@
 // Dispatch in one kernel, routing included. The source rank sends lists of slots, and stages or
 // pushes its tokens. The receiver's workers share the groups of all lists evenly. A token crosses
 // to a rank once, however many of that rank's experts it names.
+#include "low_latency/counts.cuh"
+#include "low_latency/fragment.cuh"
 #include "low_latency/run.cuh"
 #include "low_latency/staging.cuh"
+#include "routing/plan.cuh"
 
 namespace ferro_ep {
 
@@ -40,7 +43,7 @@ static __device__ __noinline__ void fail_as_masked(const Call& call, uint64_t ep
 template <bool kQuantizes, Scalar kScalar = Scalar::Bf16>
 class LowLatencyDispatch {
  public:
-  static constexpr bool kHasSlices = false;
+  static constexpr bool kHasSlices = false, kMayOffer = false;
 
   FERRO_DEVICE LowLatencyDispatch(const Call& call, const LowLatencyCtx& ctx)
       : call_(call), ctx_(ctx), sums_(call) {}
@@ -52,30 +55,37 @@ class LowLatencyDispatch {
   }
 
   FERRO_DEVICE bool is_ready() const { return true; }
+  FERRO_DEVICE bool offers() const { return false; }
+  FERRO_DEVICE void withdraw_offers() {}
+  FERRO_DEVICE void close() {}
   FERRO_DEVICE uint32_t header_word(uint32_t i) const {
     return i < HEADER_FIELDS ? call_.header.fields[i] : 0;
   }
 
-  // The first workers stage the tokens. The last ones write the lists, and stage any given scales.
-  FERRO_DEVICE void send(uint32_t worker, Range tiles) {
+  // Lists and tokens are the work of different blocks. In one SM, each would wait for the other's
+  // instructions and loads.
+  FERRO_DEVICE void send(uint32_t part, Range tiles) {
     const LowLatencySchedule& schedule = call_.ll_schedule;
-    const Staging<kQuantizes, kScalar> staging{call_, ctx_};
-    if (const uint32_t first = schedule.workers - 1 - worker; first < schedule.listers) {
-      uint32_t job = first;
-#pragma unroll 1
-      for (; job < schedule.list_jobs; job += schedule.listers) list(job);
-      if (!kQuantizes && field(call_, FIELD_SCALE_BYTES)) {
-#pragma unroll 1
-        for (job -= schedule.list_jobs; job < call_.header.tokens; job += schedule.listers)
-          staging.send_scales(job);
-      }
+    if (part == gridDim.x - 1) {
+      const uint32_t groups = ListWriter(ctx_).send(part == blockIdx.x);
+      if (schedule.pushes) remote_bytes += uint64_t(groups) * token_bytes();
+      if (part >= schedule.staging_blocks) return;
+      __syncthreads();
     }
-    const WorkPartition partition(call_, worker, call_.header.tokens);
+    if (ctx_.signals()) return;
+
+    const Staging<kQuantizes, kScalar> staging{call_, ctx_};
+    const uint32_t stager = ctx_.block_worker() * schedule.staging_blocks + part;
+    const WorkPartition partition(call_, stager, call_.header.tokens);
     partition.each_tile(tiles, [&](uint32_t tile) { staging.send(tile, partition.run); });
+    if (kQuantizes || !field(call_, FIELD_SCALE_BYTES)) return;
+    const uint32_t stagers = (warps() - 1) * schedule.staging_blocks;
+#pragma unroll 1
+    for (uint32_t token = stagers - 1 - stager; token < call_.header.tokens; token += stagers)
+      staging.send_scales(token);
   }
 
   FERRO_DEVICE void prepare() {
-    if (ctx_.sends()) clear_unrouted_slots(ctx_);
     if (ctx_.is_reporter()) generation_ = ptx::opt_barrier(control(call_).generation);
   }
 
@@ -95,9 +105,10 @@ class LowLatencyDispatch {
     const bool fits = ballot(row_layout().rows <= call_.header.capacity_rows);
     bool has_pulled = false;
 #pragma unroll 1
-    for (; fits && job < groups; arrival = find(job)) {
-      has_pulled |= deliver(arrival);
-      if ((job += call_.ll_schedule.workers) >= groups) break;
+    while (fits && job < groups) {
+      const Arrival current = arrival;
+      if ((job += call_.ll_schedule.workers) < groups) arrival = find(job);
+      has_pulled |= deliver(current);
     }
 
     // A rank that stalls after its wait can be masked, and the buffer that it pulls from is reused
@@ -121,14 +132,6 @@ class LowLatencyDispatch {
     return field(call_, FIELD_ROW_BYTES) + field(call_, FIELD_SCALE_BYTES);
   }
 
-  FERRO_DEVICE void list(uint32_t job) {
-    const LowLatencySchedule& schedule = call_.ll_schedule;
-    const uint32_t piece = divide(job, schedule.ranks);
-    const Range tokens = Range{0, call_.header.tokens}.step(piece, schedule.list_tokens);
-    const uint32_t groups = ListWriter(ctx_, job - piece * call_.ranks, tokens).send();
-    if (schedule.pushes && lane() == 0) remote_bytes += uint64_t(groups) * token_bytes();
-  }
-
   // The signaller fills `row_layout`.
   FERRO_DEVICE void lay_out() const {
     const PlanRef& plan = call_.plan;
@@ -148,7 +151,8 @@ class LowLatencyDispatch {
     at<Source>(call_.plan.sources)[call_.ranks].first_entry = totals[kEntries];
     const uint32_t capacity = call_.header.capacity_rows, overflow = rows - min(rows, capacity);
     const uint32_t mask = digest(call_, [](uint32_t rank) { return !is_active(rank); });
-    record_outcome(call_, {ctx_.epoch(), generation_, mask}, rows, overflow, totals + kFirstExpert);
+    record_outcome(call_, {ctx_.epoch(), generation_, mask, totals[kTokens]}, rows, overflow,
+                   totals + kFirstExpert);
     if (overflow && lane() == 0)
       report(call_, ctx_.epoch(), Fault::Overflow, call_.rank, rows, capacity);
   }
@@ -158,7 +162,7 @@ class LowLatencyDispatch {
     const uint32_t topk = call_.plan.topk, turn = sums_.before(call_.rank)[kGroups] + job;
     const uint32_t group = min(turn, turn - sums_.totals()[kGroups]);
     const uint32_t source = sums_.source_of(group);
-    const uint4* list = at<uint4>(call_.window + list_offset(ctx_, source));
+    const uint4* list = at<uint4>(call_.window + ctx_.list_offset(source));
     const uint32_t first = (group - sums_.before(source)[kGroups]) * topk;
     return {group, source, load_vector(list + first + min(lane(), topk - 1))};
   }
@@ -168,20 +172,19 @@ class LowLatencyDispatch {
     const PlanRef& plan = call_.plan;
     const uint32_t source = arrival.source, *before = sums_.before(source);
     const ListedSlot mine = bit_cast<ListedSlot>(arrival.listed);
-    const uint32_t last = lowest(ballot(mine.flags & SLOT_LAST));
+    const uint32_t slots = __ffs(ballot(mine.flags & SLOT_LAST));
     const uint32_t token = shfl_from(0, uint32_t(mine.token));
     const bool is_pushed = ballot(mine.is_pushed) & 1, pulls = !is_pushed && source != call_.rank;
     const Peer holder = block_state().peers[is_pushed ? call_.rank : source];
     const uint32_t cell = is_pushed ? ctx_.pushed_cell(source, token) : ctx_.token_cell(token);
 
-    const uint32_t copies = plan.expert_major ? last + 1 : 1;
+    const uint32_t copies = plan.expert_major ? slots : 1;
     uint32_t row = arrival.group;
 #pragma unroll 1
     for (uint32_t part = 0; part < TokenFragment::count(call_); ++part) {
-      TokenFragment fragment;
-      fragment.load(call_, holder, cell, part);
+      const TokenFragment fragment(call_, holder, cell, part);
       // The warp writes the plan's tables while the token is on its way.
-      if (part == 0 && lane() <= last) {
+      if (part == 0 && lane() < slots) {
         if (plan.expert_major) {
           row = row_layout().expert_starts[mine.expert] + before[kFirstExpert + mine.expert] +
                 mine.ordinal;
@@ -194,12 +197,11 @@ class LowLatencyDispatch {
       const uint64_t own_scales =
           row_at(scales.address + mine.expert * scales.group_gap, row, scales.row_stride);
 #pragma unroll 1
-      for (uint32_t i = 0; i < copies; ++i) fragment.store_vectors(call_, shfl_from(i, row), part);
+      for (uint32_t i = 0; i < copies; ++i) fragment.store_vectors(shfl_from(i, row));
 #pragma unroll 1
-      for (uint32_t i = 0; i < copies; ++i)
-        fragment.store_scales(call_, shfl_from(i, own_scales), part);
+      for (uint32_t i = 0; i < copies; ++i) fragment.store_scales(shfl_from(i, own_scales));
     }
-    if (!plan.expert_major) clear_other_slots(row, lane() <= last ? 1u << mine.slot : 0);
+    if (!plan.expert_major) clear_other_slots(row, lane() < slots ? 1u << mine.slot : 0);
     if (pulls && lane() == 0) remote_bytes += token_bytes();
     return pulls;
   }

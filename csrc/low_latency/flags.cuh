@@ -1,18 +1,18 @@
-// A rank has 32 flags in each low-latency buffer of each rank. From the top, a flag holds
-//    8 bits  the column tiles that its part has yet to send
-//   40 bits  the call's epoch
-//   16 bits  two bytes of the call header
-// so one comparison finds both that a rank has sent and that it agrees. The flags are dealt out
-// among the sender's parts, so a receiver waits for all 32 and need not know the sender's grid.
+// A rank has 32 flags in each low-latency buffer of each rank. They are dealt out among the
+// sender's parts, so a receiver waits for all 32 and need not know the sender's grid. Each also
+// holds two bytes of the call header, so one comparison finds that a rank has sent and agrees.
 #pragma once
 #include "low_latency/context.cuh"
 
 namespace ferro_ep {
 
-constexpr uint32_t kUnsentShift = 56;
+// The bits of a flag above its bytes of the header.
+constexpr uint32_t kHelped = 1 << 16;   // another block has sent the part, whose own may yet start
+constexpr uint32_t kOffered = 1 << 17;  // some of its rows are offered and not pushed
+constexpr uint32_t kUnsentTile = 1 << 18;  // counts the column tiles that it has yet to send
+constexpr uint32_t kEpochUnit = kUnsentTile * (LL_MAX_SLICED_TILES + 1);
 
 static_assert(offsetof(CallHeader, rows_sym_offset) == LL_PARTS * sizeof(uint16_t));
-static_assert(LL_MAX_SLICED_TILES < 1 << (64 - kUnsentShift));
 
 FERRO_DEVICE uint32_t flag_offset(const LowLatencyCtx& ctx, uint32_t source, uint32_t index) {
   return ctx.in_buffer(ctx.call.layout.ll_buffers.flags + (source * LL_PARTS + index) * 8);
@@ -24,12 +24,7 @@ FERRO_DEVICE uint64_t flag_address(const LowLatencyCtx& ctx, uint32_t source, ui
 
 // The epoch's bits of a flag. They are never 0, which a flag is until its first use.
 FERRO_DEVICE uint64_t flag_tag(const LowLatencyCtx& ctx) {
-  return (2 * ctx.epoch() + 1) * FLAG_LEAD % (1ull << kUnsentShift);
-}
-
-// Whether a flag says that all of its part is sent.
-FERRO_DEVICE bool has_arrived(const LowLatencyCtx& ctx, uint32_t source, uint32_t index) {
-  return has_reached(flag_address(ctx, source, index), flag_tag(ctx));
+  return (2 * ctx.epoch() + 1) * kEpochUnit;
 }
 
 // The signaller fills `BlockState`.
@@ -37,7 +32,7 @@ template <class Work>
 FERRO_DEVICE void describe_call(const LowLatencyCtx& ctx, const Work& work) {
   ctx.list_peers();
   const uint16_t header_bytes = work.header_word(lane() / 2) >> lane() % 2 * 16;
-  block_state().flags[lane()] = flag_tag(ctx) | header_bytes;
+  block_state().flags[lane()] = flag_tag(ctx) | work.offers() * kOffered | header_bytes;
   __syncwarp();
 }
 
@@ -47,44 +42,46 @@ class FlagWriter {
  public:
   FlagWriter() = default;
 
-  FERRO_DEVICE FlagWriter(const LowLatencyCtx& ctx, uint32_t part) {
-    const uint32_t bits = ctx.call.ll_schedule.part_flags_log2;
+  FERRO_DEVICE FlagWriter(const LowLatencyCtx& ctx, uint32_t part, uint32_t sent_tiles) {
+    const LowLatencySchedule& schedule = ctx.call.ll_schedule;
+    const uint32_t bits = schedule.part_flags_log2;
     const uint32_t index = part + (lane() & lanes_below(bits)) * gridDim.x;
-    rank_ = ptx::opt_barrier(index < LL_PARTS ? lane() >> bits : MAX_RANKS);
-    peer_ = block_state().peers[rank_ % MAX_RANKS].opt_barrier();
-    offset_ = ptx::opt_barrier(flag_offset(ctx, ctx.call.rank, index));
-    value_ = ptx::opt_barrier(block_state().flags[index % LL_PARTS]);
+    const uint32_t state =
+        (schedule.tiles - sent_tiles) * kUnsentTile | (part != blockIdx.x) * kHelped;
+    rank_ = index < LL_PARTS ? lane() >> bits : MAX_RANKS;
+    offset_ = flag_offset(ctx, ctx.call.rank, index);
+    value_ = ptx::opt_barrier(block_state().flags[index % LL_PARTS] | state);
+    const Peer first = block_state().peers[rank_ % MAX_RANKS];
+    first_flag_ =
+        ptx::opt_barrier(rank_ < ctx.call.ranks && first.is_mapped() ? first.address(offset_) : 0);
   }
 
-  FERRO_DEVICE void publish(const Call& call, uint32_t unsent_tiles) const {
-    Peer peer = peer_;
+  FERRO_DEVICE void publish(const Call& call) const {
+    const uint32_t step = 32 >> call.ll_schedule.part_flags_log2;
     remote::fence_release();
+    if (first_flag_) remote::store_relaxed(first_flag_, value_);
 #pragma unroll 1
-    for (uint32_t rank = rank_; rank < call.ranks;) {
-      peer.signal(offset_, 0, value_ | uint64_t(unsent_tiles) << kUnsentShift);
-      rank += 32 >> call.ll_schedule.part_flags_log2;
-      peer = block_state().peers[rank % MAX_RANKS];
-    }
+    for (uint32_t rank = rank_ + step; rank < call.ranks; rank += step)
+      block_state().peers[rank].signal(offset_, 0, value_);
   }
 
  private:
-  Peer peer_;
-  uint64_t value_;
+  uint64_t first_flag_, value_;
   uint32_t rank_, offset_;
 };
 
-// The block sends some tiles of a part and announces them, unless this rank makes no more calls.
+// The block sends the first tiles of a part and announces them, unless this rank makes no more
+// calls.
 template <class Work>
 FERRO_DEVICE bool send_part(const LowLatencyCtx& ctx, Work& work, uint32_t part, uint32_t tiles) {
   FlagWriter flags;
   if (ctx.signals()) {
     describe_call(ctx, work);
-    flags = FlagWriter(ctx, part);
-  } else if (ctx.sends()) {
-    work.send(ctx.worker(part), {0, tiles});
+    flags = FlagWriter(ctx, part, tiles);
   }
+  if (ctx.sends()) work.send(part, {0, tiles});
   if (__syncthreads_or(ctx.is_poisoned())) return false;
-  if (ctx.signals() && ctx.sends()) flags.publish(ctx.call, ctx.call.ll_schedule.tiles - tiles);
+  if (ctx.signals() && ctx.sends()) flags.publish(ctx.call);
   return true;
 }
 
@@ -93,48 +90,73 @@ FERRO_DEVICE void count_wait(const Call& call, uint32_t rank, uint64_t ns) {
   if (blockIdx.x == 0 && rank != call.rank) add_to(counters(call).waited_ns[rank], ns);
 }
 
+// A few flags of one rank, as a lane has read them and compared them with this rank's own.
+class PolledFlags {
+ public:
+  static constexpr uint32_t kRankLanes = LL_PARTS / ptx::kFlagsAtOnce;
+
+  FERRO_DEVICE static uint32_t first() { return lane() % kRankLanes * ptx::kFlagsAtOnce; }
+
+  FERRO_DEVICE PolledFlags(uint64_t address, const uint64_t (&own)[ptx::kFlagsAtOnce]) {
+    ptx::load_flags(changes_, address);
+#pragma unroll
+    for (uint32_t i = 0; i < ptx::kFlagsAtOnce; ++i) changes_[i] ^= own[i];
+  }
+
+  // Whether they agree, and have at most `unsent_tiles` left.
+  FERRO_DEVICE bool allow(uint32_t unsent_tiles) const {
+    uint64_t all = 0;
+    uint32_t most = 0;
+#pragma unroll
+    for (const uint64_t change : changes_) all |= change, most = max(most, uint32_t(change));
+    if (!unsent_tiles) return !all;
+    return !(all & ~uint64_t(kEpochUnit - kUnsentTile)) && most <= unsent_tiles * kUnsentTile;
+  }
+
+  // Whether one is of this call, and differs in a way that waiting may not change.
+  FERRO_DEVICE bool differ() const {
+    bool any = false;
+#pragma unroll
+    for (const uint64_t change : changes_) any |= change < kEpochUnit && change % kUnsentTile;
+    return any;
+  }
+
+ private:
+  uint64_t changes_[ptx::kFlagsAtOnce];
+};
+
 // A worker waits, for a few milliseconds at most, until the flags of its ranks equal this rank's
-// own and have at most `unsent_tiles` left. If they do not, a rank is slow or disagrees.
+// own and have at most `unsent_tiles` left. If they do not, the slow path finds out why.
 FERRO_DEVICE bool wait_briefly(const LowLatencyCtx& ctx, uint32_t unsent_tiles) {
-  constexpr uint32_t kRankLanes = LL_PARTS / ptx::kFlagsAtOnce, kRanks = 32 / kRankLanes;
+  constexpr uint32_t kRankLanes = PolledFlags::kRankLanes, kRanks = 32 / kRankLanes;
   // A block of this grid that has not sent by then may be unable to start until this one ends.
   constexpr uint32_t kOwnBlocksNs = 250'000, kPeersNs = 4'000'000;
   const Call& call = ctx.call;
-  const uint32_t first_flag = lane() % kRankLanes * ptx::kFlagsAtOnce;
-  uint64_t own[ptx::kFlagsAtOnce];
-#pragma unroll
-  for (uint32_t i = 0; i < ptx::kFlagsAtOnce; ++i) own[i] = block_state().flags[first_flag + i];
-  const auto late_lanes = [&](uint64_t address) {
-    uint64_t flags[ptx::kFlagsAtOnce];
-    ptx::load_flags(flags, address);
-    bool is_late = false;
-#pragma unroll
-    for (uint32_t i = 0; i < ptx::kFlagsAtOnce; ++i) {
-      const uint64_t changed = flags[i] ^ own[i];
-      is_late |= (changed << (64 - kUnsentShift) | changed >> kUnsentShift) > unsent_tiles;
-    }
-    return ballot(is_late);
-  };
-
 #pragma unroll 1
   for (uint32_t first = ctx.block_worker() * kRanks; first < call.ranks;
        first += (warps() - 1) * kRanks) {
     const uint32_t named = first + lane() / kRankLanes, rank = is_active(named) ? named : call.rank;
-    const uint64_t address = flag_address(ctx, rank, first_flag);
+    const uint64_t address = flag_address(ctx, rank, PolledFlags::first());
+    uint64_t own[ptx::kFlagsAtOnce];
+#pragma unroll
+    for (uint32_t i = 0; i < ptx::kFlagsAtOnce; ++i)
+      own[i] = ptx::opt_barrier(block_state().flags[PolledFlags::first() + i]);
     const uint32_t start = ptx::now_ns();
     uint32_t limit = kOwnBlocksNs, waited = 0, late = 0;
     for (;;) {
-      const bool was_late = late >> lane() & lanes_below(kRankLanes);
-      late = late_lanes(address);
+      const PolledFlags flags(address, own);
       const uint32_t elapsed = uint32_t(ptx::now_ns()) - start;
-      if (was_late) waited = elapsed;
+      if (late >> lane() & lanes_below(kRankLanes)) waited = elapsed;
+      late = ballot(!flags.allow(unsent_tiles));
       if (!late) break;
+      if (ballot(flags.differ())) break;
       if (!ballot(elapsed > limit)) continue;
-      if (limit == kPeersNs || late_lanes(flag_address(ctx, call.rank, first_flag))) break;
+      const PolledFlags sent(flag_address(ctx, call.rank, PolledFlags::first()), own);
+      if (limit == kPeersNs || ballot(!sent.allow(unsent_tiles))) break;
       limit = kPeersNs;
     }
     ptx::fence_acquire();
-    if (first_flag == 0) count_wait(call, rank, waited);
+    if (PolledFlags::first() == 0) count_wait(call, rank, waited);
     if (late) return false;
   }
   return true;

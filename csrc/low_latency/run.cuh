@@ -18,12 +18,10 @@ FERRO_DEVICE uint32_t exchange_slices(const LowLatencyCtx& ctx, Work& work) {
 #pragma unroll 1
   for (uint32_t sent = step; sent < tiles; sent += step) {
     const Range slice{sent, min(sent + step, tiles)};
-    if (!ctx.signals()) {
-      work.send(ctx.worker(), slice);
-      is_on_time = is_on_time && wait_briefly(ctx, tiles - sent);
-    }
+    work.send(blockIdx.x, slice);
+    if (is_on_time && !ctx.signals()) is_on_time = wait_briefly(ctx, tiles - sent);
     is_on_time = ballot(__syncthreads_and(is_on_time));
-    if (ctx.signals()) FlagWriter(ctx, blockIdx.x).publish(ctx.call, tiles - slice.end);
+    if (ctx.signals()) FlagWriter(ctx, blockIdx.x, slice.end).publish(ctx.call);
     if (!is_on_time) continue;
     work.receive({received, sent});
     received = sent;
@@ -34,22 +32,30 @@ FERRO_DEVICE uint32_t exchange_slices(const LowLatencyCtx& ctx, Work& work) {
 template <class Work>
 FERRO_DEVICE bool wait_for_peers(const LowLatencyCtx& ctx, Work& work) {
   const bool is_ready = ptx::opt_barrier(uint32_t(work.is_ready()));
-  const bool agreed = __syncthreads_and((ctx.signals() || wait_briefly(ctx, 0)) && is_ready);
-  return ballot(agreed) || ballot(wait_slow_path<Work>(ctx.call, ctx.epoch()));
+  if (ballot(__syncthreads_and((ctx.signals() || wait_briefly(ctx, 0)) && is_ready))) {
+    // Every block of every rank has started, so the next kernel can take no SM that one needs.
+    ptx::launch_dependents();
+    return true;
+  }
+  const Delivery delivery = wait_slow_path<Work>(ctx.call, ctx.epoch());
+  if (ballot(delivery == Delivery::Pushed)) work.withdraw_offers();
+  return ballot(delivery != Delivery::Failed);
 }
 
 // `Work` has:
-//   kHasSlices           whether its tiles may be sent and received a few at a time
-//   is_ready()           whether this rank's plan can be followed
-//   header_word(i)       word i of the call header; those after the fields are 0 if it is ready
-//   send(worker, tiles)  makes the same writes if it is repeated
-//   prepare()            does what it can while the flags are on their way
-//   receive(tiles)       the whole block calls this
-//   fail(call)           the block calls this in place of `receive` if the call fails
-//   remote_bytes         what this lane has moved between ranks
+//   kHasSlices, kMayOffer   whether its tiles may be sent a few at a time, and its rows offered
+//   is_ready()              whether this rank's plan can be followed
+//   header_word(i)          word i of the call header; those after the fields are 0 if it is ready
+//   offers()                whether peers are to pull some of its rows
+//   withdraw_offers()       `send` then pushes just those, and `receive` pulls nothing
+//   send(part, tiles)       the block calls this; it makes the same writes if it is repeated
+//   prepare()               does what it can while the flags are on their way
+//   receive(tiles)          the block calls this
+//   close()                 the block calls this after its last `receive`
+//   fail(call)              the block calls this in place of those two if the call fails
+//   remote_bytes            what this lane has moved between ranks
 template <class Work>
 FERRO_DEVICE void run_low_latency(const Call& call) {
-  ptx::wait_for_earlier_kernels();
   Control& state = control(call);
   LowLatencyCtx ctx(call);
   Work work{call, ctx};
@@ -63,14 +69,13 @@ FERRO_DEVICE void run_low_latency(const Call& call) {
   const uint32_t arrivals = arrives ? atomicInc(&state.arrivals, gridDim.x - 1) : kNone;
   const bool follows_failure = arrives && state.reported;
 
-  work.prepare();
   if (ctx.receives()) {
+    work.prepare();
     uint32_t received = 0;
     if constexpr (Work::kHasSlices) received = exchange_slices(ctx, work);
     if (wait_for_peers(ctx, work)) {
-      // This kernel waits for no other from here on, so the next one may start to occupy SMs.
-      ptx::launch_dependents();
       work.receive({received, call.ll_schedule.tiles});
+      work.close();
     }
   }
 

@@ -51,13 +51,14 @@ FERRO_DEVICE void record_no_rows(const Call& call) {
 struct PlanStamp {
   uint64_t epoch;
   uint32_t generation, mask;
+  uint32_t all_tokens = kNone;
 };
 
 // A warp writes the plan's summary, and adds the `totals` of its experts to the counters.
 FERRO_DEVICE void record_outcome(const Call& call, PlanStamp stamp, uint32_t rows,
                                  uint32_t overflow, const uint32_t* totals) {
   const PlanRef& plan = call.plan;
-  const auto [epoch, generation, mask] = stamp;
+  const auto [epoch, generation, mask, all_tokens] = stamp;
   if (overflow) {
     clear_counts(plan);
   } else if (call.ids_kind != IdsKind::OfPlan) {
@@ -76,6 +77,7 @@ FERRO_DEVICE void record_outcome(const Call& call, PlanStamp stamp, uint32_t row
   }
   summary.generation = generation;
   summary.mask = mask;
+  summary.all_tokens = all_tokens;
   summary.tokens = call.header.tokens;
   summary.id = uint32_t(epoch) | 1u << PLAN_ID_BITS;
 }

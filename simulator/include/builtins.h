@@ -40,6 +40,10 @@ auto max(auto a, auto b) -> decltype(a + b) { return a < b ? b : a; }
 inline int __popc(uint32_t bits) { return std::popcount(bits); }
 inline int __clz(uint32_t bits) { return std::countl_zero(bits); }
 inline int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
+inline uint32_t __dp4a(uint32_t a, uint32_t b, uint32_t sum) {
+  for (; a; a >>= 8, b >>= 8) sum += (a & 0xff) * (b & 0xff);
+  return sum;
+}
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
 

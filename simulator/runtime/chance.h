@@ -9,7 +9,7 @@ using Time = uint64_t;
 
 // The one-way latency of a link when nothing is random. It dwarfs all other delays, so that the
 // time of a call counts its trips over links.
-constexpr Time kSteadyLatency = 2'000'000;
+constexpr Time kSteadyLatency = 20'000;
 
 // SplitMix64.
 inline uint64_t mix(uint64_t bits) {

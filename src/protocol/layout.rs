@@ -113,6 +113,7 @@ impl Window {
             rows_stride: (tokens * ll_cell_bytes).max(tokens * pitch(2) + pushed_bytes) as u32,
             tokens: tokens as u32,
             slots: (tokens * max_topk) as u32,
+            count_stride: kernel_args::LL_COUNTS / ranks as u32,
         };
         cursor.take::<u8>(ll_buffers * ll_layout.stride as usize);
         let flag_bytes = cursor.0;

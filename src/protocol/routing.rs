@@ -185,6 +185,7 @@ impl<'a> Router<'a> {
             id: check.epoch as u32 | 1 << kernel_args::PLAN_ID_BITS,
             generation: check.membership.generation,
             mask: check.membership.mask,
+            all_tokens: u32::MAX,
         };
         self.plan.summary.set(0, summary);
         if summary.overflow > 0 {

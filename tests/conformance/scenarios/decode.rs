@@ -293,8 +293,53 @@ pub fn padding_is_left_alone_on_request(rank: Rank) {
     });
 }
 
+/// Shared rows are offered, but must be pushed after all if a peer's are ordinary or its call is
+/// split. Such a peer here makes another call between the phases, which needs all ranks to go on.
+pub fn offered_rows_are_pushed_if_a_peer_offers_none(rank: Rank) {
+    rank.with_default(|fixture| {
+        for layout in LAYOUTS {
+            let row_arenas = vec![Arena::Shared, Arena::Ordinary];
+            Step { layout, row_arenas, ..Step::default() }.run(fixture);
+
+            let [mut first, mut second] = [1, 2]
+                .map(|seed| Prepared::new(fixture, &Step { layout, seed, ..Step::default() }));
+            first.run_call(fixture, Call::Dispatch);
+            let outcome = fixture.run_collective(|buffer| {
+                if !rank.is_last() {
+                    first.enqueue(buffer, Call::Combine)?;
+                    return second.enqueue(buffer, Call::Dispatch);
+                }
+                let pending = first.start(buffer, Call::Combine)?;
+                second.enqueue(buffer, Call::Dispatch)?;
+                buffer.finish(pending)
+            });
+            outcome.unwrap();
+            first.check(fixture, Call::Combine);
+            second.check(fixture, Call::Dispatch);
+        }
+    });
+}
+
+/// A rank may overwrite its rows as soon as its combine has run, though slow peers pull them.
+pub fn offered_rows_outlast_their_readers(rank: Rank) {
+    rank.with_default(|fixture| {
+        for layout in LAYOUTS {
+            let tokens = vec![1, 64, 0];
+            let mut prepared = Prepared::new(fixture, &Step { layout, tokens, ..Step::default() });
+            prepared.run_call(fixture, Call::Dispatch);
+            let outcome = fixture.run_collective(|buffer| {
+                prepared.enqueue(buffer, Call::Combine)?;
+                buffer.copy(prepared.received.view(), prepared.expert_rows.view_mut())
+            });
+            outcome.unwrap();
+            prepared.check(fixture, Call::Combine);
+        }
+    });
+}
+
 pub fn a_combine_in_slices(rank: Rank) {
-    let compact = Step { biases: 1, in_rank_order: true, ..Step::in_slices() };
+    let row_arenas = vec![Arena::Ordinary];
+    let compact = Step { biases: 1, in_rank_order: true, row_arenas, ..Step::in_slices() };
     rank.with(rank.config(compact.tokens[0], compact.hidden, compact.topk), |fixture| {
         for step in [&compact, &Step { layout: EXPERT_MAJOR, ..Step::in_slices() }] {
             let mut prepared = Prepared::new(fixture, step);

@@ -97,7 +97,10 @@ pub(super) fn trials(
 pub(super) fn lose_a_rank(own: &SimulatedRank, fixture: &mut RankFixture, draw: u64) {
     let (rank, is_small) = (fixture.rank, fixture.rank.count() == RANKS);
     let layout = if draw >> 63 == 1 { LAYOUTS[0] } else { EXPERT_MAJOR };
-    let mut prepared = Prepared::new(fixture, &Step { layout, ..step(rank) });
+    let mut lost = Step { layout, ..step(rank) };
+    // If all ranks' rows are shared, a low-latency combine pulls them.
+    lost.row_arenas.truncate(1 + (draw >> 62 & 1) as usize);
+    let mut prepared = Prepared::new(fixture, &lost);
     let calls = if is_small { prepared.calls() } else { vec![Dispatch, Combine] };
     plan_a_stop(fixture, &mut prepared, &calls, draw);
     if rank.is_last() {
@@ -158,10 +161,9 @@ pub fn one_of_72_ranks_is_lost() {
     lose_one_of(72);
 }
 
-/// In the low-latency protocol, only the first rank to time out can name them all.
 pub fn every_absent_rank_is_named() {
     const ABSENT: [usize; 2] = [1, 3];
-    TestConfig::SIMULATED.on_threads(4, |rank| {
+    let run = |rank: Rank| {
         rank.with(config(rank), |fixture| {
             let mut prepared = Prepared::new(fixture, &step(rank));
             if ABSENT.contains(&rank.index()) {
@@ -172,7 +174,9 @@ pub fn every_absent_rank_is_named() {
                 outcome => panic!("the call ended with {outcome:?}"),
             }
         });
-    });
+    };
+    TestConfig::SIMULATED.on_threads(4, run);
+    TestConfig::SIMULATED.latency().on_threads(4, run);
 }
 
 /// Moves the plan between guards, which show any write outside it.

@@ -16,7 +16,7 @@ pub use self::simulation::Simulation;
 
 /// The seed with which nothing is random, and every link has the latency [`STEADY_LATENCY`].
 pub const STEADY: u64 = 0;
-pub const STEADY_LATENCY: Duration = Duration::from_millis(2);
+pub const STEADY_LATENCY: Duration = Duration::from_micros(20);
 
 /// The seed of this run of the tests.
 pub fn seed() -> u64 {

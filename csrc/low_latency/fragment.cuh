@@ -1,0 +1,80 @@
+// How a worker of a low-latency dispatch copies a token from a cell to its rows.
+#pragma once
+#include "comm/peer.cuh"
+
+namespace ferro_ep {
+
+// Part of a token, in a warp's registers.
+class TokenFragment {
+ public:
+  FERRO_DEVICE static uint32_t count(const Call& call) {
+    return max(div_ceil(field(call, FIELD_ROW_BYTES), kVectors * kWarpBytes),
+               div_ceil(field(call, FIELD_SCALE_BYTES), kWords * kLineBytes));
+  }
+
+  // Fetches fragment `index` of the token in `holder`'s `cell`.
+  FERRO_DEVICE TokenFragment(const Call& call, Peer holder, uint32_t cell, uint32_t index)
+      : call_(call),
+        start_((index * kVectors * 32 + lane()) * kVectorBytes),
+        word_(index * kWords * 32 + lane()),
+        bytes_left_(field(call, FIELD_ROW_BYTES) - start_) {
+#pragma unroll
+    for (uint32_t v = 0; v < kVectors; ++v) {
+      if (has_vector(v)) vectors_[v] = holder.get<uint4>(uint64_t(cell) + start_, v * 32);
+    }
+#pragma unroll
+    for (uint32_t w = 0; w < kWords; ++w) {
+      if (has_word(w))
+        words_[w] = holder.get<uint32_t>(cell + field(call, FIELD_ROW_BYTES), word_ + w * 32);
+    }
+  }
+
+  FERRO_DEVICE void store_vectors(uint32_t row) const {
+    uint4* to = at<uint4>(row_at(call_.rows, row, field(call_, FIELD_ROW_BYTES)) + start_);
+#pragma unroll
+    for (uint32_t v = 0; v < kVectors; ++v) {
+      if (has_vector(v)) __stcs(to + v * 32, vectors_[v]);
+    }
+  }
+
+  FERRO_DEVICE void store_scales(uint64_t to) const {
+    if (call_.scale_unit != 4) {
+      if (has_word(0)) store_narrow_scales(call_, to, word_, words_[0], words_[1]);
+      return;
+    }
+#pragma unroll
+    for (uint32_t w = 0; w < kWords; ++w) {
+      if (has_word(w))
+        *at<uint32_t>(to + (word_ + w * 32) * call_.row_scales.column_stride) = words_[w];
+    }
+  }
+
+ private:
+  static constexpr uint32_t kVectors = 14, kWords = 2;
+
+  static __device__ __noinline__ void store_narrow_scales(const Call& call, uint64_t to,
+                                                          uint32_t word, uint32_t first,
+                                                          uint32_t second) {
+    const uint32_t pairs = call.scale_unit == 2;
+#pragma unroll 1
+    for (uint32_t i = 0; i < 4 * kWords; ++i) {
+      const uint32_t byte = (word + i / 4 * 32) * 4 + i % 4;
+      if (byte >= field(call, FIELD_SCALE_BYTES)) break;
+      *at<uint8_t>(to + (byte >> pairs) * call.row_scales.column_stride + (byte & pairs)) =
+          (i < 4 ? first : second) >> i % 4 * 8;
+    }
+  }
+
+  FERRO_DEVICE bool has_vector(uint32_t v) const { return int32_t(v * kWarpBytes) < bytes_left_; }
+  FERRO_DEVICE bool has_word(uint32_t w) const {
+    return (word_ + w * 32) * 4 < field(call_, FIELD_SCALE_BYTES);
+  }
+
+  const Call& call_;
+  const uint32_t start_, word_;  // this lane's first byte of the row, and word of the scales
+  const int32_t bytes_left_;
+  uint4 vectors_[kVectors];
+  uint32_t words_[kWords];
+};
+
+}  // namespace ferro_ep

@@ -1,0 +1,86 @@
+// The sums of a low-latency combine. A worker takes one tile of the columns at a time.
+#pragma once
+#include "comm/peer.cuh"
+#include "copy/prefetch.cuh"
+#include "copy/rows.cuh"
+
+namespace ferro_ep {
+
+// The same columns of every row: some vectors for each lane.
+struct ColumnTile {
+  static constexpr uint32_t kVectors = LL_TILE_BYTES / kWarpBytes;
+  uint32_t start, bytes;
+
+  FERRO_DEVICE ColumnTile(const Call& call, uint32_t index)
+      : start(index * LL_TILE_BYTES),
+        bytes(min(field(call, FIELD_ROW_BYTES) - start, uint32_t(LL_TILE_BYTES))) {}
+
+  FERRO_DEVICE uint32_t lane_offset() const { return start + lane() * kVectorBytes; }
+  FERRO_DEVICE bool has(uint32_t v) const { return v * kWarpBytes + lane() * kVectorBytes < bytes; }
+
+  // Drops an addend that has been summed from L2, which then need not write it to memory.
+  FERRO_DEVICE void discard(uint64_t addend) const {
+    __syncwarp();
+#pragma unroll
+    for (uint32_t byte = 0; byte < LL_TILE_BYTES; byte += kLineBytes) {
+      if (addend && byte < bytes) ptx::discard_line(addend + start + byte);
+    }
+  }
+};
+
+// As `sum_rows`, for one tile. An addend that is `copied` bit for bit is a group of its own. If
+// they are `kOutputs`, the sums begin with the call's biases.
+template <Scalar kScalar, bool kOutputs>
+FERRO_DEVICE void sum_tile(const Call& call, ColumnTile tile, Addend mine, uint32_t copied) {
+  constexpr uint32_t kVectors = ColumnTile::kVectors;
+  const uint32_t addends = ballot(mine.from), leaders = ballot(mine.to);
+  // A token's last slot may add nothing, and yet it ends the sum.
+  uint32_t unloaded = addends | leaders, unused = unloaded;
+  const auto request = [&](auto load) {
+    const uint64_t row = shfl_from(lowest(unloaded), mine.from);
+    unloaded &= unloaded - 1;
+#pragma unroll
+    for (uint32_t v = 0; v < kVectors; ++v)
+      load(v, (!kOutputs || row) && tile.has(v), row + tile.lane_offset() + v * kWarpBytes);
+  };
+
+  Vector<kScalar> sums[kVectors];
+  const auto begin_sum = [&] {
+#pragma unroll
+    for (uint32_t v = 0; v < kVectors; ++v) sums[v] = {};
+    if (!kOutputs || !call.biases[0] || !unused) return;
+    const uint64_t offset = shfl_from(lowest(leaders & unused), mine.to) - call.tokens;
+#pragma unroll 1
+    for (uint32_t i = 0; i < 2 && call.biases[i]; ++i) {
+      const uint4* bias = at<uint4>(call.biases[i] + offset + tile.lane_offset());
+#pragma unroll
+      for (uint32_t v = 0; v < kVectors; ++v) {
+        if (tile.has(v)) sums[v].add(1, bias[v * 32]);
+      }
+    }
+  };
+  begin_sum();
+  cp_async_pipeline<kVectors>(__popc(unused), request, [&](uint4(&vectors)[kVectors]) {
+    const uint32_t next = lowest(unused);
+    unused &= unused - 1;
+    const bool is_summed = kOutputs || !(copied >> next & 1);
+    if (is_summed) {
+      const float weight = shfl_from(next, mine.weight);
+      if (!kOutputs || addends >> next & 1) {
+#pragma unroll
+        for (uint32_t v = 0; v < kVectors; ++v) sums[v].add(weight, vectors[v]);
+      }
+      if (!(leaders >> next & 1)) return;
+#pragma unroll
+      for (uint32_t v = 0; v < kVectors; ++v) vectors[v] = sums[v].narrow();
+    }
+    const uint64_t to = shfl_from(next, mine.to) + tile.lane_offset();
+    const uint64_t policy = kOutputs ? ptx::evict_normal() : ptx::evict_last();
+#pragma unroll
+    for (uint32_t v = 0; v < kVectors; ++v)
+      remote::store_vector_if(tile.has(v), to + v * kWarpBytes, vectors[v], policy);
+    if (is_summed) begin_sum();
+  });
+}
+
+}  // namespace ferro_ep
