@@ -27,16 +27,19 @@ enum Limit : uint32_t {
   LL_MAX_EXPERTS = 512,       // of one rank
   LL_TOKEN_BITS = 12,         // of a token's number
   LL_TILE_BYTES = 1024,       // the columns of a row that a warp moves at a time
-  LL_QUANTIZED_TILE = 512,    // the channels that it quantizes at a time
   LL_MAX_SLICED_TILES = 127,  // of a row that is sent in slices
   DIVISOR_SHIFT = 31,         // see `Divisor`
+  QUANTIZED_TILE = 512,       // the channels that a warp quantizes at a time
   FP8_BLOCK = 128,            // channels that share a scale
-  PADDING_ROWS = 8,           // rows that one job zeroes
-  REGION_SHIFT = 56,          // see `CallHeader`
-  CHUNK_BITS = 24,            // a chunk's flag is `epoch << CHUNK_BITS | chunk + 1`
-  FLAG_LEAD = 1 << 16,        // no flag is this far ahead of the value that is awaited
-  PLAN_ID_BITS = 31,          // see `PlanSummary::id`
-  MASKED_SHIFT = 63,          // see `Signals::entered_epoch`
+  MXFP8_BLOCK = 32,
+  NVFP4_BLOCK = 16,
+  SCALE_TILE_ROWS = 128,  // see `Scales`
+  PADDING_ROWS = 8,       // rows that one job zeroes
+  REGION_SHIFT = 56,      // see `CallHeader`
+  CHUNK_BITS = 24,        // a chunk's flag is `epoch << CHUNK_BITS | chunk + 1`
+  FLAG_LEAD = 1 << 16,    // no flag is this far ahead of the value that is awaited
+  PLAN_ID_BITS = 31,      // see `PlanSummary::id`
+  MASKED_SHIFT = 63,      // see `Signals::entered_epoch`
   DIGEST_FACTOR = 0x2c1b3c6d,
   // The counts that a rank gets in a low-latency dispatch: from each rank, three and one for each
   // of its own experts.
@@ -52,8 +55,8 @@ enum class Scalar : uint32_t { Bf16, F16, F32 };
 // `OfPlan` routes a plan again from the ids that it holds.
 enum class IdsKind : uint32_t { I32, I64, OfPlan };
 
-// The format of the scales, if dispatch quantizes to FP8.
-enum class Quantize : uint32_t { Off, F32, PowerOfTwo, Ue8m0 };
+// The `ScaleFormat`, if dispatch quantizes.
+enum class Quantize : uint32_t { Off, F32, PowerOfTwo, Ue8m0, Mxfp8, Nvfp4 };
 
 // `PHASE_FORWARD` is the part of a dispatch's receive phase that other ranks wait for, across
 // NVLink domains. It touches none of the caller's memory, and may be repeated.
@@ -143,7 +146,7 @@ enum HeaderField : uint32_t {
   FIELD_PLAN,
   FIELD_DTYPE,
   FIELD_ROW_BYTES,
-  FIELD_SCALE_BYTES,
+  FIELD_SCALE_BYTES,  // in a combine, 0 unless its addends travel as FP8
   FIELD_WEIGHTED,
   FIELD_UNSUMMED,
   FIELD_MASK,  // a digest; the low-latency kernels need no agreement on it
@@ -269,6 +272,7 @@ enum class Fault : uint32_t {
   NoForwarder,   // the first forwarder, and how many there are. All of the rank's are masked.
   Malformed,     // nothing. The rank sent something that no correct rank sends.
   BadPlacement,  // the position, or -1 for an expert with no copy; the id; the number of experts
+  Unproduced,    // the counter of `RowCounters` that stayed below the threshold; the threshold
 };
 
 // How much a fault costs. Host memory holds the first uncollected report of each severity.
@@ -293,9 +297,17 @@ struct Report {
 // ---- Calls ----
 
 // Strides are in bytes. Unless it is 0, `group_gap` is added after every `group_rows` rows.
+// If it `is_tiled`, each group's rows lie in tiles of `SCALE_TILE_ROWS` rows and one word.
 struct Scales {
   uint64_t address, row_stride, column_stride, group_gap;
-  uint32_t group_rows;
+  uint32_t group_rows, is_tiled;
+};
+
+// The counters by which another kernel says that it has written combine's rows. Each group of
+// `group_rows` rows has `group_counters` of them, one for every `block_rows` rows.
+struct RowCounters {
+  uint64_t address;  // u32[], or 0 if all rows are written
+  uint32_t group_rows, group_counters, block_rows, threshold;
 };
 
 // The staging ring as one call uses it. Token t owns cell t % (chunks * chunk_tokens).
@@ -359,6 +371,8 @@ struct Call {
   Scales token_scales, row_scales;
   uint64_t ids, weights, biases[2];
   uint64_t forward_rows;  // combine's input, in its backward pass
+  uint64_t global_scale;  // an f32 for NVFP4, or 0
+  RowCounters row_counters;
   uint32_t token_bytes;
   Scalar scalar;  // of the tokens, in a call that sums or quantizes
   IdsKind ids_kind;

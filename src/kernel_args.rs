@@ -33,6 +33,17 @@ impl Call {
         }
     }
 
+    /// Whether it is a combine whose addends travel as FP8.
+    pub(crate) fn travels_as_fp8(&self) -> bool {
+        self.operation == Operation::Combine && self.header.field(FIELD_SCALE_BYTES) != 0
+    }
+
+    /// In a combine, the bytes of an addend that reaches its source rank.
+    pub(crate) fn addend_bytes(&self) -> usize {
+        let [row, scales] = [FIELD_ROW_BYTES, FIELD_SCALE_BYTES].map(|it| self.header.field(it));
+        (if self.travels_as_fp8() { row / 2 + scales } else { row }) as usize
+    }
+
     /// The size of the expert ids, and of every other table with an element for each slot.
     pub(crate) fn slots(&self) -> usize {
         self.header.tokens as usize * self.plan.topk as usize
@@ -47,10 +58,30 @@ impl Fault {
             | Self::Masked
             | Self::NoForwarder
             | Self::Malformed
-            | Self::BadPlacement => SEVERITY_FATAL,
+            | Self::BadPlacement
+            | Self::Unproduced => SEVERITY_FATAL,
             Self::Overflow | Self::Unrouted => SEVERITY_CALL,
             Self::BadExpert => SEVERITY_SLOT,
         }
+    }
+}
+
+impl Scales {
+    /// From the address to the first scale of `row`, as `row_start` in `csrc/copy/scales.cuh`.
+    pub(crate) fn row_offset(&self, row: usize) -> usize {
+        let group = row.checked_div(self.group_rows as usize).unwrap_or(0);
+        let in_group = row - group * self.group_rows as usize;
+        let in_tile = if self.is_tiled != 0 { in_group % SCALE_TILE_ROWS as usize } else { 0 };
+        group * self.group_gap as usize
+            + (row - in_tile) * self.row_stride as usize
+            + (in_tile % 32 * 16 + in_tile / 32 * 4)
+    }
+}
+
+impl RowCounters {
+    /// As `counter_of` in `csrc/comm/producer.cuh`.
+    pub(crate) fn of_row(&self, row: u32) -> u32 {
+        row / self.group_rows * self.group_counters + row % self.group_rows / self.block_rows
     }
 }
 

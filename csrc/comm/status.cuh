@@ -12,6 +12,7 @@ FERRO_DEVICE Severity severity_of(Fault fault) {
     case Fault::NoForwarder:
     case Fault::Malformed:
     case Fault::BadPlacement:
+    case Fault::Unproduced:
       return SEVERITY_FATAL;
     case Fault::Overflow:
     case Fault::Unrouted:

@@ -73,6 +73,13 @@ FERRO_DEVICE uint64_t load_acquire(uint64_t flag) {
   return value;
 }
 
+// A counter that another kernel of this GPU raises.
+FERRO_DEVICE uint32_t load_counter(uint64_t counter) {
+  uint32_t value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
 FERRO_DEVICE uint64_t load_relaxed(uint64_t flag) {
   uint64_t value;
   asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");

@@ -11,14 +11,14 @@ FERRO_DEVICE T* warp_memory() {
 
 // For each item in turn, `request(load)` calls `load(v, wanted, address)` for each of its vectors,
 // and later `use(vectors)` gets them. Those that were not wanted hold stale bytes. Half of the
-// warp's memory fills while the other half is used.
+// warp's `memory`, of `PREFETCH_BYTES`, fills while the other half is used.
 //
 // A lane gets the vectors that it loaded itself, unless it wants `kNeighbours`. The warp's loads
 // are then taken as one run, in which lane i loaded vector 32 v + i, and each lane gets a piece.
 template <uint32_t kVectors, bool kNeighbours = false, class Request, class Use>
-FERRO_DEVICE void cp_async_pipeline(uint32_t items, Request request, Use use) {
+FERRO_DEVICE void cp_async_pipeline(uint4* memory, uint32_t items, Request request, Use use) {
   constexpr uint32_t kStages = PREFETCH_BYTES / (kVectors * kWarpBytes), kHalf = kStages / 2;
-  uint4* const lane_memory = warp_memory<uint4>() + lane();
+  uint4* const lane_memory = memory + lane();
   const auto stage = [&](uint32_t item) { return lane_memory + item % kStages * kVectors * 32; };
   uint32_t requested = 0, used = 0;
 #pragma unroll 1

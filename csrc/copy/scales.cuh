@@ -76,9 +76,17 @@ FERRO_DEVICE void copy_row_scales(const Call& call, WarpSmem<kUseTma>& smem, Str
   }
 }
 
+// Where the scales of a row of `group` start. Rust has the same function.
+FERRO_DEVICE uint64_t row_start(const Scales& tensor, uint32_t group, uint32_t row) {
+  const uint64_t start = tensor.address + group * tensor.group_gap;
+  if (!tensor.is_tiled) return row_at(start, row, tensor.row_stride);
+  const uint32_t in_tile = (row - group * tensor.group_rows) % SCALE_TILE_ROWS;
+  return row_at(start, row - in_tile, tensor.row_stride) + in_tile % 32 * 16 + in_tile / 32 * 4;
+}
+
 FERRO_DEVICE Strided row_of(const Scales& tensor, uint32_t row) {
-  const uint64_t gaps = tensor.group_gap ? row / tensor.group_rows * tensor.group_gap : 0;
-  return {row_at(tensor.address + gaps, row, tensor.row_stride), tensor.column_stride};
+  const uint32_t group = tensor.group_gap ? row / tensor.group_rows : 0;
+  return {row_start(tensor, group, row), tensor.column_stride};
 }
 
 // A warp zeroes rows of dispatch's output, and their scales.

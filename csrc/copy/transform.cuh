@@ -1,5 +1,6 @@
 // Copies that change the rows on their way.
 #pragma once
+#include "copy/in_place.cuh"
 #include "copy/scales.cuh"
 
 namespace ferro_ep {
@@ -10,19 +11,28 @@ FERRO_DEVICE void quantize_rows(const Call& call, WarpSmem<kUseTma>& smem, uint6
                                 uint32_t leader, uint64_t to, Strided scale, uint32_t bytes,
                                 uint64_t policy, uint64_t load_policy = ptx::evict_normal()) {
   constexpr uint32_t kElementBytes = kVectorBytes / Vector<kScalar>::kSize;
-  const uint32_t word_channels = FP8_BLOCK * (call.quantize == Quantize::Ue8m0 ? 4 : 1);
+  const Quantize format = call.quantize;
+  const float global_scale = global_scale_of(call);
   stream_rows(smem, from, leader, bytes, load_policy, [&](const Piece& piece) {
     const uint32_t first = piece.start / kElementBytes, count = piece.bytes / kElementBytes;
-    uint32_t words = 0;
     for (uint32_t lanes = piece.leaders; lanes; lanes &= lanes - 1) {
       uint8_t* values = smem.data(shfl_from(lowest(lanes), piece.offset));
-      words = quantize_in_place<kScalar>(values, count, call.quantize);
+      if (is_microscaled(format)) {
+        microscale_in_place<kScalar>(values, count, format, global_scale);
+      } else {
+        to_fp8_in_place<kScalar>(values, count, format);
+      }
     }
     smem.sync_before_copy();
-    smem.store(piece.present && to ? to + first : 0, piece.offset, count, policy);
-    const uint64_t scale_to = scale.address + first / word_channels * scale.stride;
-    scatter_scales<uint32_t>(smem.data(0), piece.offset + count,
-                             {piece.present && scale.address ? scale_to : 0, scale.stride}, words);
+    smem.store(piece.present && to ? to + value_bytes(format, first) : 0, piece.offset,
+               value_bytes(format, count), policy);
+    with_unit(call.scale_unit, [&](auto unit) {
+      const uint64_t start =
+          scale.address + scale_bytes(format, first) / sizeof unit * scale.stride;
+      scatter_scales<decltype(unit)>(smem.data(0), piece.offset + value_bytes(format, count),
+                                     {piece.present && scale.address ? start : 0, scale.stride},
+                                     scale_bytes(format, count) / sizeof unit);
+    });
   });
 }
 

@@ -115,7 +115,9 @@ FERRO_DEVICE bool reply(InternodeWarp<kUseTma>& warp, uint32_t source, Job job) 
     const bool leads = is_there && lane() == mine.leader();
     sum_addends(warp, mine, job, slot, call.window + warp.addends(section, chunk, mine.in_chunk),
                 leads ? to + frame.row(mine.in_chunk) : 0, source);
-    if (leads && !is_own && job.slice == 0) warp.network_bytes += field(call, FIELD_ROW_BYTES);
+    if (leads && !is_own && job.slice == 0)
+      warp.network_bytes +=
+          travels_as_fp8(call) ? fp8_row_bytes(call) : field(call, FIELD_ROW_BYTES);
     bytes = frame.rows();
   } else if (warp.reply() == Reply::Values) {
     if (is_there && !is_own)

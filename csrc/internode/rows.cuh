@@ -27,14 +27,15 @@ FERRO_DEVICE void pack_token(InternodeWarp<kUseTma>& warp, const SourceLane& min
   if (call.quantize != Quantize::Off) {
     with_scalar(call.scalar, [&](auto scalar) {
       constexpr uint32_t kElementBytes = kVectorBytes / Vector<decltype(scalar)::value>::kSize;
-      // A word of packed scales serves four blocks.
-      const Range bytes = job.bytes(call.token_bytes, 4 * FP8_BLOCK * kElementBytes);
+      // In every format, a tile's scales are whole words.
+      const Range bytes = job.bytes(call.token_bytes, QUANTIZED_TILE * kElementBytes);
       if (bytes.first == bytes.end) return;
       const uint32_t channel = bytes.first / kElementBytes;
-      const uint32_t scale = channel / FP8_BLOCK * (call.quantize == Quantize::Ue8m0 ? 1 : 4);
       quantize_rows<decltype(scalar)::value>(
-          call, warp.smem, plus(from, bytes.first), mine.leader(), plus(to, channel),
-          scales_after(call, plus(to, scale)), bytes.end - bytes.first, ptx::evict_normal());
+          call, warp.smem, plus(from, bytes.first), mine.leader(),
+          plus(to, value_bytes(call.quantize, channel)),
+          scales_after(call, plus(to, scale_bytes(call.quantize, channel))),
+          bytes.end - bytes.first, ptx::evict_normal());
     });
   } else {
     copy_row_scales(call, warp.smem,

@@ -1,7 +1,8 @@
 // Combine's three sums. The experts' ranks write their addends into the forwarder's ring. It sums
 // them as a source in one domain would, one row for each token crosses back, and the source adds
-// those of all domains.
+// those of all domains. In an FP8 combine, only that row is FP8.
 #pragma once
+#include "copy/fp8_sums.cuh"
 #include "internode/lanes.cuh"
 #include "routing/combine_rule.cuh"
 
@@ -29,6 +30,14 @@ FERRO_DEVICE void sum(InternodeWarp<kUseTma>& warp, Job job, Addend mine, bool h
   mine = {plus(mine.from, bytes.first), mine.weight, plus(mine.to, bytes.first)};
   warp.smem = WarpSmem<kUseTma>(sum_out_of_line<kUseTma>(warp.call, warp.smem.parities(), mine,
                                                          bytes.end - bytes.first, has_biases));
+}
+
+template <bool kUseTma, Fp8Side kSide>
+static __device__ __noinline__ void sum_fp8(const Call& call, Job job, Addend mine) {
+  WarpSmem<kUseTma> smem(0);
+  smem.wait_until_free();
+  sum_with_fp8<kSide>(call, smem.template data<uint4>(0), mine,
+                      fp8_tiles(call).part(job.slice, job.slices));
 }
 
 FERRO_DEVICE uint64_t addend_of(const Call& call, const SlotLane& mine, uint64_t addends) {
@@ -65,6 +74,7 @@ FERRO_DEVICE void sum_addends(InternodeWarp<kUseTma>& warp, const ChunkLane& min
   Addend addend{is_addend ? addend_of(call, mine, addends) : 0, slot.weight};
   if (rank_info(source).inlet.in_rank_order) addend = by_rank(call, addend, slot.rank, mine);
   addend.to = to;
+  if (travels_as_fp8(call)) return sum_fp8<kUseTma, Fp8Side::Sums>(call, job, addend);
   sum(warp, job, addend);
 }
 
@@ -74,8 +84,9 @@ FERRO_DEVICE void sum_domains(InternodeWarp<kUseTma>& warp, const SourceLane& mi
                               uint64_t from) {
   const Call& call = warp.call;
   const bool leads = mine.has_token && lane() == mine.leader();
-  sum(warp, job, {from, 1, leads ? row_at(call.tokens, mine.call_token, call.token_bytes) : 0},
-      true);
+  const Addend addend{from, 1, leads ? row_at(call.tokens, mine.call_token, call.token_bytes) : 0};
+  if (travels_as_fp8(call)) return sum_fp8<kUseTma, Fp8Side::Addends>(call, job, addend);
+  sum(warp, job, addend, true);
 }
 
 }  // namespace ferro_ep

@@ -4,6 +4,7 @@
 // In a larger batch, a rank whose rows are shared pushes only its partial sums. Its single rows it
 // offers: it tells their source ranks where they are, and those pull them as they sum. Such a call
 // ends only when all ranks have closed it.
+#include "comm/producer.cuh"
 #include "low_latency/run.cuh"
 #include "low_latency/sums.cuh"
 #include "routing/combine_rule.cuh"
@@ -19,7 +20,15 @@ struct SlotAddend {
   Place place;
 };
 
-template <Scalar kScalar>
+// As many whole groups of the plan's entries as a warp's lanes hold.
+struct EntryBatch {
+  Addend addend;  // empty unless this lane's row is pushed
+  uint32_t row, group, alone_lanes;
+  uint32_t end;  // where the next batch starts
+  bool is_remote;
+};
+
+template <class Sums>
 struct LowLatencyCombine {
   static constexpr bool kHasSlices = true, kMayOffer = true;
 
@@ -30,7 +39,7 @@ struct LowLatencyCombine {
   const uint32_t entry_count = at<Source>(call.plan.sources)[call.ranks].first_entry;
   const CallHeader header = planned_header(call, summary, control(call).generation);
   bool is_offering = ballot(summary.all_tokens > call.ll_schedule.offers_above);
-  bool has_withdrawn = false;
+  bool has_withdrawn = false, lacks_rows = false;
   uint64_t remote_bytes = 0;
   WorkPartition received;
   SlotAddend first_addend;
@@ -44,6 +53,7 @@ struct LowLatencyCombine {
 
   FERRO_DEVICE bool offers() const { return is_offering; }
   FERRO_DEVICE void withdraw_offers() { is_offering = false, has_withdrawn = true; }
+  FERRO_DEVICE bool has_given_up() const { return lacks_rows; }
 
   FERRO_DEVICE uint32_t header_word(uint32_t i) const {
     if (i < HEADER_FIELDS) return i == FIELD_PLAN ? summary.id : call.header.fields[i];
@@ -59,9 +69,9 @@ struct LowLatencyCombine {
   }
 
   // A split call stages this rank's own rows too, since the caller may reuse them between the
-  // phases.
+  // phases. A call with options treats them as all others.
   FERRO_DEVICE bool is_read_in_place(uint32_t rank, uint8_t flags) const {
-    return rank == call.rank && ctx.sends() && ctx.receives() &&
+    return !Sums::kHasOptions && rank == call.rank && ctx.sends() && ctx.receives() &&
            !CombineRule{call}.is_presummed(flags);
   }
 
@@ -89,6 +99,33 @@ struct LowLatencyCombine {
     return entry.flags && !is_offering && !is_read_in_place(entry.expert_or_rank, entry.flags);
   }
 
+  // Only the groups that start before `end` are pushed.
+  FERRO_DEVICE EntryBatch batch_at(uint32_t first, uint32_t end) const {
+    const CombineRule rule{call};
+    const uint32_t position = first + lane();
+    RecvEntry entry = entry_at(position);
+    if (!rule.presums()) entry.flags = rule.is_addend(entry.flags) ? SLOT_ALONE : 0;
+    const uint32_t leaders = ballot(entry.flags & SLOT_LAST), group = group_of(leaders);
+    const uint32_t starts = ballot((entry.flags & SLOT_FIRST) && position < end);
+    const Peer peer = ctx.peer(entry.expert_or_rank);
+    Addend addend{0, rule.expert_weight(entry)};
+    if ((group & starts) && (group & leaders) && peer.is_mapped() && is_pushed(entry)) {
+      addend.from = row_at(call.rows, entry.row, rule.row_bytes());
+      if (entry.flags & SLOT_LAST) addend.to = peer.address(staged(entry.token, entry.slot));
+    }
+    return {addend,
+            entry.row,
+            group,
+            ballot(is_alone(entry.flags)),
+            first + highest(leaders) + 1,
+            entry.expert_or_rank != call.rank};
+  }
+
+  FERRO_DEVICE void push(const EntryBatch& batch, uint32_t tile) {
+    Sums::template sum<false>(call, tile, batch.addend, batch.alone_lanes);
+    if (batch.addend.to && batch.is_remote) remote_bytes += Sums::bytes(call, tile);
+  }
+
   // A worker sends the groups that start in its run of the entries.
   FERRO_DEVICE void send(uint32_t part, Range tiles) {
     if (ctx.signals() || ballot(ctx.is_poisoned() || !is_ready())) return;
@@ -96,26 +133,46 @@ struct LowLatencyCombine {
     if (is_offering && tiles.first == 0) offer(call.ll_schedule.workers - 1 - ctx.worker(part));
     if (is_offering && !rule.presums()) return;
     const WorkPartition partition(call, ctx.worker(part), entry_count);
-    partition.each_tile(tiles, [&](uint32_t index) {
-      const ColumnTile tile(call, index);
+    if (Sums::kHasOptions && call.row_counters.address) return send_as_produced(partition, tiles);
+    partition.each_tile(tiles, [&](uint32_t tile) {
 #pragma unroll 1
       for (uint32_t first = partition.run.first; first < partition.run.end;) {
-        const uint32_t position = first + lane();
-        RecvEntry entry = entry_at(position);
-        if (!rule.presums()) entry.flags = rule.is_addend(entry.flags) ? SLOT_ALONE : 0;
-        const uint32_t leaders = ballot(entry.flags & SLOT_LAST), group = group_of(leaders);
-        const uint32_t starts = ballot((entry.flags & SLOT_FIRST) && position < partition.run.end);
-        const Peer peer = ctx.peer(entry.expert_or_rank);
-        Addend addend{0, rule.expert_weight(entry)};
-        if ((group & starts) && (group & leaders) && peer.is_mapped() && is_pushed(entry)) {
-          addend.from = row_at(call.rows, entry.row, rule.row_bytes());
-          if (entry.flags & SLOT_LAST) addend.to = peer.address(staged(entry.token, entry.slot));
-        }
-        sum_tile<kScalar, false>(call, tile, addend, ballot(is_alone(entry.flags)));
-        if (addend.to && entry.expert_or_rank != call.rank) remote_bytes += tile.bytes;
-        first += highest(leaders) + 1;
+        const EntryBatch batch = batch_at(first, partition.run.end);
+        push(batch, tile);
+        first = batch.end;
       }
     });
+  }
+
+  // The worker looks at its entries again and again, and sends each group once it has all rows.
+  FERRO_DEVICE void send_as_produced(const WorkPartition& partition, Range tiles) {
+    const ProducerWait wait(call);
+    // Bit i stands for this lane's entry in batch i from `start` on.
+    uint32_t start = partition.run.first, unsent = kNone;
+#pragma unroll 1
+    while (start < partition.run.end) {
+      uint32_t first = start, lacked_row = kNone;
+#pragma unroll 1
+      for (uint32_t bit = 1; bit && first < partition.run.end; bit *= 2) {
+        EntryBatch batch = batch_at(first, partition.run.end);
+        const bool is_due = batch.addend.from && (unsent & bit);
+        const bool lacks = is_due && !wait.is_produced(batch.row);
+        if (lacks) lacked_row = batch.row;
+        const bool waits = ballot(lacks) & batch.group;
+        if (waits || !is_due) batch.addend = {};
+        if (!waits) unsent &= ~bit;
+        __syncwarp();
+        if (ballot(batch.addend.from))
+          partition.each_tile(tiles, [&](uint32_t tile) { push(batch, tile); });
+        first = batch.end;
+      }
+      lacked_row = __reduce_min_sync(kAllLanes, lacked_row);
+      if (lacked_row == kNone) {
+        start = first, unsent = kNone;
+      } else if ((lacks_rows = wait.gives_up(ctx.epoch(), lacked_row))) {
+        return abort_all_ranks(call, call.rank);
+      }
+    }
   }
 
   // A lane's slot among those of as many tokens as the warp holds, from `first` on.
@@ -165,7 +222,7 @@ struct LowLatencyCombine {
           addend = by_rank(call, addend, mine.rank, SlotLane(call.plan.topk));
           addend.to = mine.addend.to;
         }
-        sum_tile<kScalar, true>(call, tile, addend, 0);
+        Sums::template sum<true>(call, index, addend, 0);
         if (call.ll_schedule.discards)
           tile.discard(mine.place == SlotAddend::kInRows ? 0 : mine.addend.from);
         if ((first += call.ll_schedule.warp_tokens) >= received.run.end) break;
@@ -191,8 +248,9 @@ struct LowLatencyCombine {
   }
 };
 
-FERRO_LL_KERNEL(ll_combine_bf16, LowLatencyCombine<Scalar::Bf16>)
-FERRO_LL_KERNEL(ll_combine_f16, LowLatencyCombine<Scalar::F16>)
-FERRO_LL_KERNEL(ll_combine_f32, LowLatencyCombine<Scalar::F32>)
+FERRO_LL_KERNEL(ll_combine_bf16, LowLatencyCombine<PlainSums<Scalar::Bf16>>)
+FERRO_LL_KERNEL(ll_combine_f16, LowLatencyCombine<PlainSums<Scalar::F16>>)
+FERRO_LL_KERNEL(ll_combine_f32, LowLatencyCombine<PlainSums<Scalar::F32>>)
+FERRO_LL_KERNEL(ll_combine_with_options, LowLatencyCombine<AnySums>)
 
 }  // namespace ferro_ep

@@ -19,7 +19,9 @@ class CountSums {
          column += blockDim.x >> bits) {
       const auto exists = [&](uint32_t rank) { return column < columns_ && rank < call_.ranks; };
       const auto count = [&](uint32_t rank) {
-        return ptx::load_word_if(exists(rank) && is_active(rank % MAX_RANKS), row_at(counts, rank * call_.layout.ll_buffers.count_stride + column, 4), 0);
+        return ptx::load_word_if(
+            exists(rank) && is_active(rank % MAX_RANKS),
+            row_at(counts, rank * call_.layout.ll_buffers.count_stride + column, 4), 0);
       };
       uint32_t next = count(position), sum = 0;
       if (exists(position) && position == 0) before(0)[column] = 0;

@@ -39,8 +39,8 @@ static __device__ __noinline__ void fail_as_masked(const Call& call, uint64_t ep
   record_no_rows(call);
 }
 
-// `kScalar` matters only if it `kQuantizes`.
-template <bool kQuantizes, Scalar kScalar = Scalar::Bf16>
+// `kScalar` matters only for `Encoding::Fp8`.
+template <Encoding kEncoding, Scalar kScalar = Scalar::Bf16>
 class LowLatencyDispatch {
  public:
   static constexpr bool kHasSlices = false, kMayOffer = false;
@@ -57,6 +57,7 @@ class LowLatencyDispatch {
   FERRO_DEVICE bool is_ready() const { return true; }
   FERRO_DEVICE bool offers() const { return false; }
   FERRO_DEVICE void withdraw_offers() {}
+  FERRO_DEVICE bool has_given_up() const { return false; }
   FERRO_DEVICE void close() {}
   FERRO_DEVICE uint32_t header_word(uint32_t i) const {
     return i < HEADER_FIELDS ? call_.header.fields[i] : 0;
@@ -74,11 +75,21 @@ class LowLatencyDispatch {
     }
     if (ctx_.signals()) return;
 
-    const Staging<kQuantizes, kScalar> staging{call_, ctx_};
+    const Staging staging{call_, ctx_};
     const uint32_t stager = ctx_.block_worker() * schedule.staging_blocks + part;
     const WorkPartition partition(call_, stager, call_.header.tokens);
-    partition.each_tile(tiles, [&](uint32_t tile) { staging.send(tile, partition.run); });
-    if (kQuantizes || !field(call_, FIELD_SCALE_BYTES)) return;
+    partition.each_tile(tiles, [&](uint32_t tile) {
+      if constexpr (kEncoding == Encoding::Bytes) {
+        staging.send_bytes(tile, partition.run);
+      } else if constexpr (kEncoding == Encoding::Fp8) {
+        staging.send_fp8<kScalar>(tile, partition.run);
+      } else {
+        with_scalar(call_.scalar, [&](auto scalar) {
+          staging.send_microscaled<decltype(scalar)::value>(tile, partition.run);
+        });
+      }
+    });
+    if (kEncoding != Encoding::Bytes || !field(call_, FIELD_SCALE_BYTES)) return;
     const uint32_t stagers = (warps() - 1) * schedule.staging_blocks;
 #pragma unroll 1
     for (uint32_t token = stagers - 1 - stager; token < call_.header.tokens; token += stagers)
@@ -193,9 +204,7 @@ class LowLatencyDispatch {
                      {token, row, mine.weight, mine.expert, mine.slot, mine.flags}, source);
         if (source == call_.rank) at<SendSlot>(plan.slots)[token * plan.topk + mine.slot].row = row;
       }
-      const Scales& scales = call_.row_scales;
-      const uint64_t own_scales =
-          row_at(scales.address + mine.expert * scales.group_gap, row, scales.row_stride);
+      const uint64_t own_scales = row_start(call_.row_scales, mine.expert, row);
 #pragma unroll 1
       for (uint32_t i = 0; i < copies; ++i) fragment.store_vectors(shfl_from(i, row));
 #pragma unroll 1
@@ -231,9 +240,10 @@ class LowLatencyDispatch {
   uint32_t generation_ = 0;
 };
 
-FERRO_LL_KERNEL(ll_dispatch, LowLatencyDispatch<false>)
-FERRO_LL_KERNEL(ll_dispatch_fp8_bf16, LowLatencyDispatch<true, Scalar::Bf16>)
-FERRO_LL_KERNEL(ll_dispatch_fp8_f16, LowLatencyDispatch<true, Scalar::F16>)
-FERRO_LL_KERNEL(ll_dispatch_fp8_f32, LowLatencyDispatch<true, Scalar::F32>)
+FERRO_LL_KERNEL(ll_dispatch, LowLatencyDispatch<Encoding::Bytes>)
+FERRO_LL_KERNEL(ll_dispatch_fp8_bf16, LowLatencyDispatch<Encoding::Fp8, Scalar::Bf16>)
+FERRO_LL_KERNEL(ll_dispatch_fp8_f16, LowLatencyDispatch<Encoding::Fp8, Scalar::F16>)
+FERRO_LL_KERNEL(ll_dispatch_fp8_f32, LowLatencyDispatch<Encoding::Fp8, Scalar::F32>)
+FERRO_LL_KERNEL(ll_dispatch_microscaled, LowLatencyDispatch<Encoding::Microscaled>)
 
 }  // namespace ferro_ep

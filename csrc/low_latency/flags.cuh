@@ -80,7 +80,7 @@ FERRO_DEVICE bool send_part(const LowLatencyCtx& ctx, Work& work, uint32_t part,
     flags = FlagWriter(ctx, part, tiles);
   }
   if (ctx.sends()) work.send(part, {0, tiles});
-  if (__syncthreads_or(ctx.is_poisoned())) return false;
+  if (__syncthreads_or(ctx.is_poisoned() || work.has_given_up())) return false;
   if (ctx.signals() && ctx.sends()) flags.publish(ctx.call);
   return true;
 }

@@ -49,6 +49,7 @@ FERRO_DEVICE bool wait_for_peers(const LowLatencyCtx& ctx, Work& work) {
 //   offers()                whether peers are to pull some of its rows
 //   withdraw_offers()       `send` then pushes just those, and `receive` pulls nothing
 //   send(part, tiles)       the block calls this; it makes the same writes if it is repeated
+//   has_given_up()          whether this thread's `send` has failed, which is reported
 //   prepare()               does what it can while the flags are on their way
 //   receive(tiles)          the block calls this
 //   close()                 the block calls this after its last `receive`

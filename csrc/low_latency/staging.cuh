@@ -2,70 +2,74 @@
 // pushes a few tokens into cells of the ranks that they name. More it stages once in its own
 // window, from where those ranks pull them.
 #pragma once
+#include "common/quantize.cuh"
 #include "copy/scales.cuh"
 #include "low_latency/lists.cuh"
 
 namespace ferro_ep {
 
-// Sends tokens of `kScalar` as FP8 if it `kQuantizes`, and otherwise any bytes as they are.
-template <bool kQuantizes, Scalar kScalar>
-struct Staging {
-  using Lane = Quantized<kScalar>;
-  // Those of a tile, in each lane.
-  static constexpr uint32_t kVectors = kQuantizes ? Lane::kVectors : LL_TILE_BYTES / kWarpBytes;
-  static_assert(LL_QUANTIZED_TILE == 32 * Lane::kChannels);
+// How tokens travel: as they are, or as one of the two types of common/quantize.cuh.
+enum class Encoding { Bytes, Fp8, Microscaled };
 
+struct Staging {
   const Call& call;
   const LowLatencyCtx& ctx;
 
-  FERRO_DEVICE void send(uint32_t tile, Range tokens) const {
-    const uint32_t first = tile * kVectors * 32 + lane();
-    const auto inside = [&](uint32_t v) {
-      return (first + v * 32) * kVectorBytes < call.token_bytes;
-    };
-    uint64_t from = row_at(call.tokens, tokens.first, call.token_bytes) + first * kVectorBytes;
-    const auto request = [&](auto load) {
+  FERRO_DEVICE void send_bytes(uint32_t tile, Range tokens) const {
+    constexpr uint32_t kVectors = LL_TILE_BYTES / kWarpBytes;
+    each_token<kVectors, false>(tile, tokens, [&](uint4(&vectors)[kVectors], auto to_cells) {
+      to_cells([&](uint64_t cell) {
 #pragma unroll
-      for (uint32_t v = 0; v < kVectors; ++v) load(v, inside(v), from + v * kWarpBytes);
-      from += call.token_bytes;
-    };
-    // Where this lane's vector and scale go in a quantized cell. A scale is a word or a byte.
-    const uint32_t row_bytes = field(call, FIELD_ROW_BYTES), index = tile * 32 + lane();
-    const bool has_channels = index * kVectorBytes < row_bytes;
-    const uint32_t block = index / Lane::kBlockLanes;
-    uint32_t scale_mask = 0, scale_bytes = 0;
-    if (kQuantizes && lane() % Lane::kBlockLanes == 0) {
-      store_scale(call.quantize, block, div_ceil(row_bytes, FP8_BLOCK), kNone,
-                  [&](auto mask) { scale_mask = mask, scale_bytes = sizeof mask; });
-    }
-    const uint32_t scale_offset = row_bytes + block * scale_bytes;
+        for (uint32_t v = 0; v < kVectors; ++v) {
+          const uint32_t offset = vector_offset<kVectors>(tile, v);
+          if (offset < call.token_bytes) remote::store_vector(cell + offset, vectors[v]);
+        }
+      });
+    });
+  }
 
-    GivenId id = pushed_id(tokens.first);
-    cp_async_pipeline<kVectors, kQuantizes>(
-        tokens.end - tokens.first, request, [&](uint4(&vectors)[kVectors]) {
-          if constexpr (kQuantizes) {
-#pragma unroll
-            for (uint32_t v = 0; v < kVectors; ++v) {
-              if (!has_channels) vectors[v] = {};
+  template <Scalar kScalar>
+  FERRO_DEVICE void send_fp8(uint32_t tile, Range tokens) const {
+    // Where this lane's vector and scale go in a cell. A scale is a word or a byte.
+    const uint32_t row_bytes = field(call, FIELD_ROW_BYTES), index = tile * 32 + lane();
+    const uint32_t block = index / Fp8::kBlockLanes;
+    uint32_t scale_mask = 0, scale_size = 0;
+    if (lane() % Fp8::kBlockLanes == 0) {
+      store_scale(call.quantize, block, div_ceil(row_bytes, FP8_BLOCK), kNone,
+                  [&](auto mask) { scale_mask = mask, scale_size = sizeof mask; });
+    }
+    const uint32_t scale_offset = row_bytes + block * scale_size;
+    each_token_widened<kScalar>(
+        tile, tokens, [&](LaneChannels input, bool is_inside, auto to_cells) {
+          const Fp8 output(input, call.quantize);
+          to_cells([&](uint64_t cell) {
+            if (is_inside) remote::store_vector(row_at(cell, index, kVectorBytes), output.bytes);
+            if (scale_size == 4) remote::store(cell + scale_offset, output.scale);
+            if (scale_size == 1)
+              remote::store(cell + scale_offset, uint8_t(output.scale & scale_mask));
+          });
+        });
+  }
+
+  template <Scalar kScalar>
+  FERRO_DEVICE void send_microscaled(uint32_t tile, Range tokens) const {
+    const uint32_t index = tile * 32 + lane();
+    const uint32_t scale = Microscaled::stored_scale(call.quantize, index);
+    const float global_scale = global_scale_of(call);
+    each_token_widened<kScalar>(
+        tile, tokens, [&](LaneChannels input, bool is_inside, auto to_cells) {
+          const Microscaled output(input, call.quantize, global_scale);
+          to_cells([&](uint64_t cell) {
+            if (!is_inside) return;
+            if (call.quantize == Quantize::Nvfp4) {
+              remote::store(row_at(cell, index, sizeof(uint2)),
+                            uint2{output.bytes.x, output.bytes.y});
+            } else {
+              remote::store_vector(row_at(cell, index, kVectorBytes), output.bytes);
             }
-            const Lane output(vectors, call.quantize);
-            each_cell(tokens.first, id, [&](uint64_t cell) {
-              if (has_channels)
-                remote::store_vector(row_at(cell, index, kVectorBytes), output.bytes);
-              if (scale_bytes == 4) remote::store(cell + scale_offset, output.scale);
-              if (scale_bytes == 1)
-                remote::store(cell + scale_offset, uint8_t(output.scale & scale_mask));
-            });
-          } else {
-            each_cell(tokens.first, id, [&](uint64_t cell) {
-#pragma unroll
-              for (uint32_t v = 0; v < kVectors; ++v) {
-                if (inside(v))
-                  remote::store_vector(row_at(cell, first + v * 32, kVectorBytes), vectors[v]);
-              }
-            });
-          }
-          if (++tokens.first < tokens.end && call.ll_schedule.pushes) id = pushed_id(tokens.first);
+            if (scale != kNone)
+              remote::store(cell + field(call, FIELD_ROW_BYTES) + scale, output.scale);
+          });
         });
   }
 
@@ -92,6 +96,46 @@ struct Staging {
   }
 
  private:
+  // Where a lane loads its vector `v` of a tile, if each lane loads `kVectors`.
+  template <uint32_t kVectors>
+  FERRO_DEVICE static uint32_t vector_offset(uint32_t tile, uint32_t v) {
+    return (tile * kVectors + v) * kWarpBytes + lane() * kVectorBytes;
+  }
+
+  // Calls `use(vectors, to_cells)` with one tile of each token. `to_cells` is `each_cell` for it.
+  template <uint32_t kVectors, bool kNeighbours, class Use>
+  FERRO_DEVICE void each_token(uint32_t tile, Range tokens, Use use) const {
+    uint64_t from = row_at(call.tokens, tokens.first, call.token_bytes);
+    const auto request = [&](auto load) {
+#pragma unroll
+      for (uint32_t v = 0; v < kVectors; ++v) {
+        const uint32_t offset = vector_offset<kVectors>(tile, v);
+        load(v, offset < call.token_bytes, from + offset);
+      }
+      from += call.token_bytes;
+    };
+    GivenId id = pushed_id(tokens.first);
+    cp_async_pipeline<kVectors, kNeighbours>(
+        warp_memory<uint4>(), tokens.end - tokens.first, request, [&](uint4(&vectors)[kVectors]) {
+          use(vectors, [&](auto visit) { each_cell(tokens.first, id, visit); });
+          if (++tokens.first < tokens.end && call.ll_schedule.pushes) id = pushed_id(tokens.first);
+        });
+  }
+
+  // The same with `use(channels, is_inside, to_cells)`.
+  template <Scalar kScalar, class Use>
+  FERRO_DEVICE void each_token_widened(uint32_t tile, Range tokens, Use use) const {
+    constexpr uint32_t kVectors = kLaneVectors<kScalar>;
+    const bool is_inside = (tile * 32 + lane()) * kVectors * kVectorBytes < call.token_bytes;
+    each_token<kVectors, true>(tile, tokens, [&](uint4(&vectors)[kVectors], auto to_cells) {
+#pragma unroll
+      for (uint32_t v = 0; v < kVectors; ++v) {
+        if (!is_inside) vectors[v] = {};
+      }
+      use(LaneChannels::widen<kScalar>(vectors), is_inside, to_cells);
+    });
+  }
+
   // The id of this lane's slot, which only a push needs.
   FERRO_DEVICE GivenId pushed_id(uint32_t token) const {
     const uint32_t topk = call.plan.topk;

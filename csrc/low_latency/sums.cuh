@@ -1,8 +1,7 @@
 // The sums of a low-latency combine. A worker takes one tile of the columns at a time.
 #pragma once
 #include "comm/peer.cuh"
-#include "copy/prefetch.cuh"
-#include "copy/rows.cuh"
+#include "copy/fp8_sums.cuh"
 
 namespace ferro_ep {
 
@@ -60,27 +59,66 @@ FERRO_DEVICE void sum_tile(const Call& call, ColumnTile tile, Addend mine, uint3
     }
   };
   begin_sum();
-  cp_async_pipeline<kVectors>(__popc(unused), request, [&](uint4(&vectors)[kVectors]) {
-    const uint32_t next = lowest(unused);
-    unused &= unused - 1;
-    const bool is_summed = kOutputs || !(copied >> next & 1);
-    if (is_summed) {
-      const float weight = shfl_from(next, mine.weight);
-      if (!kOutputs || addends >> next & 1) {
+  cp_async_pipeline<kVectors>(
+      warp_memory<uint4>(), __popc(unused), request, [&](uint4(&vectors)[kVectors]) {
+        const uint32_t next = lowest(unused);
+        unused &= unused - 1;
+        const bool is_summed = kOutputs || !(copied >> next & 1);
+        if (is_summed) {
+          const float weight = shfl_from(next, mine.weight);
+          if (!kOutputs || addends >> next & 1) {
 #pragma unroll
-        for (uint32_t v = 0; v < kVectors; ++v) sums[v].add(weight, vectors[v]);
-      }
-      if (!(leaders >> next & 1)) return;
+            for (uint32_t v = 0; v < kVectors; ++v) sums[v].add(weight, vectors[v]);
+          }
+          if (!(leaders >> next & 1)) return;
 #pragma unroll
-      for (uint32_t v = 0; v < kVectors; ++v) vectors[v] = sums[v].narrow();
-    }
-    const uint64_t to = shfl_from(next, mine.to) + tile.lane_offset();
-    const uint64_t policy = kOutputs ? ptx::evict_normal() : ptx::evict_last();
+          for (uint32_t v = 0; v < kVectors; ++v) vectors[v] = sums[v].narrow();
+        }
+        const uint64_t to = shfl_from(next, mine.to) + tile.lane_offset();
+        const uint64_t policy = kOutputs ? ptx::evict_normal() : ptx::evict_last();
 #pragma unroll
-    for (uint32_t v = 0; v < kVectors; ++v)
-      remote::store_vector_if(tile.has(v), to + v * kWarpBytes, vectors[v], policy);
-    if (is_summed) begin_sum();
-  });
+        for (uint32_t v = 0; v < kVectors; ++v)
+          remote::store_vector_if(tile.has(v), to + v * kWarpBytes, vectors[v], policy);
+        if (is_summed) begin_sum();
+      });
 }
+
+// The sums of the usual kernels.
+template <Scalar kScalar>
+struct PlainSums {
+  static constexpr bool kHasOptions = false;
+
+  template <bool kOutputs>
+  FERRO_DEVICE static void sum(const Call& call, uint32_t tile, Addend mine, uint32_t copied) {
+    sum_tile<kScalar, kOutputs>(call, ColumnTile(call, tile), mine, copied);
+  }
+
+  // Those of one addend's tile, on its way.
+  FERRO_DEVICE static uint32_t bytes(const Call& call, uint32_t tile) {
+    return ColumnTile(call, tile).bytes;
+  }
+};
+
+// The sums of the kernel for calls that have `RowCounters`, or whose addends travel as FP8.
+struct AnySums {
+  static constexpr bool kHasOptions = true;
+  static_assert(LL_TILE_BYTES == 2 * QUANTIZED_TILE);
+
+  template <bool kOutputs>
+  static __device__ __noinline__ void sum(const Call& call, uint32_t tile, Addend mine,
+                                          uint32_t copied) {
+    constexpr Fp8Side kSide = kOutputs ? Fp8Side::Addends : Fp8Side::Sums;
+    if (travels_as_fp8(call))
+      return sum_with_fp8<kSide>(call, warp_memory<uint4>(), mine, {tile, tile + 1});
+    with_scalar(call.scalar, [&](auto scalar) {
+      PlainSums<decltype(scalar)::value>::template sum<kOutputs>(call, tile, mine, copied);
+    });
+  }
+
+  FERRO_DEVICE static uint32_t bytes(const Call& call, uint32_t tile) {
+    const uint32_t plain = ColumnTile(call, tile).bytes;
+    return travels_as_fp8(call) ? plain / 2 + kVectorBytes : plain;
+  }
+};
 
 }  // namespace ferro_ep

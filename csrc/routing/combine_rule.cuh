@@ -35,9 +35,9 @@ struct CombineRule {
     return slot;
   }
 
-  // What the experts' rank multiplies a row by in its partial sum.
+  // What the experts' rank multiplies a row by. The source rank weighs a row that travels alone.
   FERRO_DEVICE float expert_weight(const RecvEntry& entry) const {
-    return field(call, FIELD_WEIGHTED) ? entry.weight : 1;
+    return field(call, FIELD_WEIGHTED) && is_presummed(entry.flags) ? entry.weight : 1;
   }
 };
 

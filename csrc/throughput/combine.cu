@@ -1,15 +1,23 @@
 // Combine. A token's source rank sums its addends. It reads one in place if the experts' rows are
 // in shared tensors. Otherwise the experts' rank writes it into the source rank's ring first, and
-// so it does with its partial sum of several rows for one token.
-#include "copy/rows.cuh"
+// so it does with its partial sum of several rows for one token, and with every addend that
+// travels as FP8.
+#include "comm/producer.cuh"
+#include "copy/fp8_sums.cuh"
 #include "routing/combine_rule.cuh"
 #include "throughput/pipeline.cuh"
 
 namespace ferro_ep {
 
-template <bool kUseTma, Scalar kScalar>
+// The type of the rows, or any of two bytes if the addends travel as FP8.
+enum class Rows { Bf16, F16, F32, ViaFp8 };
+
+template <bool kUseTma, Rows kRows>
 struct Combine {
-  static constexpr bool kSourceProduces = false;
+  static constexpr bool kSourceProduces = false, kIsFp8 = kRows == Rows::ViaFp8;
+  static constexpr Scalar kScalar = kRows == Rows::F32   ? Scalar::F32
+                                    : kRows == Rows::F16 ? Scalar::F16
+                                                         : Scalar::Bf16;
 
   const Call& call;
   WarpSmem<kUseTma>& smem;
@@ -18,7 +26,7 @@ struct Combine {
   FERRO_DEVICE bool serves(const PeerTensors& peer) const {
     return CombineRule{call}.presums() || !peer.rows;
   }
-  FERRO_DEVICE bool serves_itself() const { return CombineRule{call}.presums(); }
+  FERRO_DEVICE bool serves_itself() const { return kIsFp8 || CombineRule{call}.presums(); }
   FERRO_DEVICE uint32_t local_jobs() const { return 0; }
   FERRO_DEVICE void local(uint32_t) {}
 
@@ -28,7 +36,8 @@ struct Combine {
 
   FERRO_DEVICE bool is_staged(const SendSlot& slot) const {
     const CombineRule rule{call};
-    return rule.is_addend(slot.flags) && (!rows_of(slot.rank) || rule.is_presummed(slot.flags));
+    return rule.is_addend(slot.flags) &&
+           (kIsFp8 || !rows_of(slot.rank) || rule.is_presummed(slot.flags));
   }
 
   // On the experts' rank: writes the addends that cannot be read in place into the source's ring.
@@ -41,6 +50,13 @@ struct Combine {
     const uint64_t row = row_at(call.rows, entry.row, bytes);
     const bool summed = rule.is_presummed(entry.flags),
                leads_sum = summed && (entry.flags & SLOT_LAST);
+    if constexpr (kIsFp8) {
+      const bool leads = rule.is_addend(entry.flags);
+      const Addend addend{leads || summed ? row : 0, rule.expert_weight(entry), leads ? to : 0};
+      sum_with_fp8<Fp8Side::Sums>(call, smem.template data<uint4>(0), addend, fp8_tiles(call));
+      if (leads && src_rank != call.rank) remote_bytes += fp8_row_bytes(call);
+      return;
+    }
     const bool copied = !read_in_place && rule.is_addend(entry.flags) && !summed;
     if (ballot(summed)) {
       sum_rows<kScalar>(smem, {summed ? row : 0, rule.expert_weight(entry), leads_sum ? to : 0},
@@ -69,6 +85,11 @@ struct Combine {
     if (mine.has_token && lane() == highest(mine.position.token_lanes)) {
       addend.to = row_at(call.tokens, mine.token, bytes);
     }
+    if constexpr (kIsFp8) {
+      sum_with_fp8<Fp8Side::Addends>(call, smem.template data<uint4>(0), addend, fp8_tiles(call));
+      __syncwarp();
+      return discard_addends(consumed, fp8_row_bytes(call));
+    }
     // If the ring is in use, L2 should keep its rows rather than those that are read only once.
     const uint64_t policy =
         serves(peer_table()[call.rank]) ? ptx::evict_first() : ptx::evict_normal();
@@ -94,8 +115,27 @@ struct Combine {
   }
 };
 
-FERRO_COPY_KERNELS(combine_bf16, run_pipeline, Combine, Scalar::Bf16)
-FERRO_COPY_KERNELS(combine_f16, run_pipeline, Combine, Scalar::F16)
-FERRO_COPY_KERNELS(combine_f32, run_pipeline, Combine, Scalar::F32)
+FERRO_COPY_KERNELS(combine_bf16, run_pipeline, Combine, Rows::Bf16)
+FERRO_COPY_KERNELS(combine_f16, run_pipeline, Combine, Rows::F16)
+FERRO_COPY_KERNELS(combine_f32, run_pipeline, Combine, Rows::F32)
+FERRO_COPY_KERNEL(combine_fp8, false, run_pipeline, Combine, Rows::ViaFp8)
+
+// Comes before a combine that cannot wait for its `RowCounters` row by row.
+FERRO_KERNEL(await_rows, 32) {
+  const PlanSummary plan = *at<PlanSummary>(call.plan.summary);
+  if (ballot(control(call).poisoned || !plan.id || plan.overflow)) return;
+  const uint32_t entries =
+      min(at<Source>(call.plan.sources)[call.ranks].first_entry, call.plan.entry_capacity);
+  const ProducerWait wait(call);
+#pragma unroll 1
+  for (uint32_t first = 0; first < entries; first += 32) {
+    const uint32_t row =
+        first + lane() < entries ? at<RecvEntry>(call.plan.entries)[first + lane()].row : kNone;
+    while (const uint32_t lanes =
+               ballot(row < call.header.capacity_rows && !wait.is_produced(row))) {
+      if (wait.gives_up(current_epoch(call), shfl_from(lowest(lanes), row))) return;
+    }
+  }
+}
 
 }  // namespace ferro_ep

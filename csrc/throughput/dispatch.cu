@@ -182,7 +182,7 @@ struct Dispatch {
 };
 
 FERRO_COPY_KERNELS(dispatch, run_pipeline, Dispatch, Variant::Copy)
-FERRO_COPY_KERNELS(dispatch_fp8, run_pipeline, Dispatch, Variant::Quantize)
+FERRO_COPY_KERNELS(dispatch_quantized, run_pipeline, Dispatch, Variant::Quantize)
 FERRO_COPY_KERNELS(combine_backward, run_pipeline, Dispatch, Variant::Backward)
 
 }  // namespace ferro_ep

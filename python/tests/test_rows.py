@@ -179,7 +179,10 @@ def test_a_buffer_for_prefill_decodes_within_a_limit(rank):
             for view in (small, buffer):
                 found = step(functools.partial(weighting_experts, view), *leaves(job, rank))
                 assert_close(found, dense_step(job, rank))
-        for refused in (lambda: buffer.limited(1025), lambda: small.dispatch(*Job((5, 5, 5)).inputs(rank))):
+        for refused in (
+            lambda: buffer.limited(1025),
+            lambda: small.dispatch(*Job((5, 5, 5)).inputs(rank)),
+        ):
             with pytest.raises(ferro_ep.InvalidArgumentError, match="token"):
                 refused()
         # Only the choice of protocol tells these two calls apart.

@@ -25,9 +25,9 @@ impl<'a> Routing<'a> {
     }
 }
 
-/// How fused FP8 quantization stores the scale of each block of 128 channels.
+/// What dispatch quantizes to, and how it stores the scales.
 ///
-/// With `a = max(1e-4, largest magnitude that is not NaN)`, values are multiplied as below in
+/// The first three are FP8 with a scale for each block of 128 channels. With `a = max(1e-4, largest magnitude that is not NaN)`, values are multiplied as below in
 /// f32, then cast to e4m3, to nearest and saturating. A NaN stays one (`0x7f`). An infinity makes
 /// its block's scale infinite and its multiplier 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +41,19 @@ pub enum ScaleFormat {
     /// i32 `[rows, ceil(blocks / 4)]` holding the biased exponents of four such powers, lowest
     /// byte first, and 0 in spare bytes.
     Ue8m0,
+    /// MXFP8: e4m3 values, and u8 `[rows, blocks]` for blocks of 32 channels. A scale is the biased
+    /// exponent of the least power of two that is not below the block's largest magnitude over 448.
+    ///
+    /// Special blocks are as in torchao's `RCEIL` mode. One with exponent 0 becomes zeros, one with
+    /// an infinity has exponent 254, and one with a NaN has 255 and is all NaN.
+    Mxfp8,
+    /// NVFP4: e2m1 values, two to a byte with the first in the low half, and u8 `[rows, blocks]` for
+    /// blocks of 16 channels. A row has a multiple of 32 channels.
+    ///
+    /// With `t` as 1 over the [global scale](Input::global_scale) and `a` as the block's largest
+    /// magnitude, a scale is `s = a / 6 / t`, held between 2^-6 and 448 and cast to e4m3. Values
+    /// are multiplied by `1 / t / s`. A NaN makes its block's scale NaN.
+    Nvfp4,
 }
 
 impl ScaleFormat {
@@ -50,7 +63,14 @@ impl ScaleFormat {
         match self {
             Self::F32 | Self::PowerOfTwo => (DType::F32, blocks),
             Self::Ue8m0 => (DType::I32, blocks.div_ceil(4)),
+            Self::Mxfp8 => (DType::U8, hidden.div_ceil(kernel_args::MXFP8_BLOCK as usize)),
+            Self::Nvfp4 => (DType::U8, hidden.div_ceil(kernel_args::NVFP4_BLOCK as usize)),
         }
+    }
+
+    /// The bytes of a quantized row of `hidden` channels, without its scales.
+    pub fn row_bytes(self, hidden: usize) -> usize {
+        if self == Self::Nvfp4 { hidden.div_ceil(2) } else { hidden }
     }
 }
 
@@ -62,6 +82,7 @@ pub struct Input<'a> {
     pub(crate) data: View<'a>,
     pub(crate) scales: Option<View<'a>>,
     pub(crate) quantize: Option<ScaleFormat>,
+    pub(crate) global_scale: Option<View<'a>>,
 }
 
 impl<'a> Input<'a> {
@@ -73,15 +94,22 @@ impl<'a> Input<'a> {
         Self { scales: Some(scales), ..data.into() }
     }
 
-    /// Float rows that dispatch quantizes. The output takes u8 rows of e4m3, and scales.
+    /// Float rows that dispatch quantizes. The output takes u8 rows, and scales.
     pub fn quantized(data: View<'a>, format: ScaleFormat) -> Self {
         Self { quantize: Some(format), ..data.into() }
+    }
+
+    /// Gives [`ScaleFormat::Nvfp4`] its f32 `[1, 1]` global scale, which is usually `448 * 6` over
+    /// the largest magnitude that is expected. The default is 1. It does not travel with the rows.
+    #[must_use]
+    pub fn global_scale(self, scale: View<'a>) -> Self {
+        Self { global_scale: Some(scale), ..self }
     }
 }
 
 impl<'a> From<View<'a>> for Input<'a> {
     fn from(data: View<'a>) -> Self {
-        Self { data, scales: None, quantize: None }
+        Self { data, scales: None, quantize: None, global_scale: None }
     }
 }
 
@@ -90,10 +118,21 @@ impl<'a> From<View<'a>> for Input<'a> {
 pub struct Output<'a> {
     pub(crate) data: ViewMut<'a>,
     pub(crate) scales: Option<ViewMut<'a>>,
-    pub(crate) scales_by_expert: bool,
+    pub(crate) scale_order: ScaleOrder,
+}
+
+/// How an output's scales lie in their tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ScaleOrder {
+    Strided,
+    ByExpert,
+    Tiled,
 }
 
 impl<'a> Output<'a> {
+    /// The rows of a tile of [scales](Self::scaled_in_tiles).
+    pub const TILE_ROWS: usize = kernel_args::SCALE_TILE_ROWS as usize;
+
     /// Rows, and scales of any strides.
     pub fn scaled(data: ViewMut<'a>, scales: ViewMut<'a>) -> Self {
         Self { scales: Some(scales), ..data.into() }
@@ -103,13 +142,24 @@ impl<'a> Output<'a> {
     /// them: contiguous `[local experts * scales a row, capacity]`. The plan must have an
     /// [`expert_capacity`](crate::PlanSpec::expert_capacity).
     pub fn scaled_by_expert(data: ViewMut<'a>, scales: ViewMut<'a>) -> Self {
-        Self { scales_by_expert: true, ..Self::scaled(data, scales) }
+        Self { scale_order: ScaleOrder::ByExpert, ..Self::scaled(data, scales) }
+    }
+
+    /// Rows, and one-byte scales in the tiles of 128 rows and 4 columns that cuBLAS and CUTLASS take
+    /// for MXFP8 and NVFP4. Tiles are in row-major order, and row `r` of one starts at its byte
+    /// `r % 32 * 16 + r / 32 * 4`.
+    ///
+    /// `scales` is contiguous `[rows, a multiple of 4]`, with the rows rounded up to whole tiles.
+    /// With an [`expert_capacity`](crate::PlanSpec::expert_capacity), each expert's are.
+    #[doc(alias = "swizzle")]
+    pub fn scaled_in_tiles(data: ViewMut<'a>, scales: ViewMut<'a>) -> Self {
+        Self { scale_order: ScaleOrder::Tiled, ..Self::scaled(data, scales) }
     }
 }
 
 impl<'a> From<ViewMut<'a>> for Output<'a> {
     fn from(data: ViewMut<'a>) -> Self {
-        Self { data, scales: None, scales_by_expert: false }
+        Self { data, scales: None, scale_order: ScaleOrder::Strided }
     }
 }
 
@@ -138,6 +188,16 @@ pub struct Sum<'a> {
     pub(crate) in_rank_order: bool,
     pub(crate) biases: [Option<View<'a>>; 2],
     pub(crate) has_too_many_biases: bool,
+    pub(crate) as_fp8: bool,
+    pub(crate) row_counters: Option<RowCounters<'a>>,
+}
+
+/// The arguments of [`Sum::when_produced`].
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct RowCounters<'a> {
+    pub(crate) counters: View<'a>,
+    pub(crate) block_rows: usize,
+    pub(crate) threshold: u32,
 }
 
 impl<'a> Sum<'a> {
@@ -152,6 +212,8 @@ impl<'a> Sum<'a> {
             in_rank_order: false,
             biases: [None; 2],
             has_too_many_biases: false,
+            as_fp8: false,
+            row_counters: None,
         }
     }
 
@@ -185,6 +247,33 @@ impl<'a> Sum<'a> {
         Self { in_rank_order: true, ..self }
     }
 
+    /// Sends the addends as FP8, which halves their bytes and **changes the result**. The rows are
+    /// bf16 or f16, with a multiple of 16 channels.
+    ///
+    /// Each addend, this rank's own too, is quantized from f32 as [`ScaleFormat::F32`] says, and
+    /// multiplied by its scale again before it is weighted. That moves a value by at most 1/16 of
+    /// itself or `a / 458752`, whichever is more. Across NVLink domains it is done to each domain's
+    /// sum instead. A block that holds an infinity becomes NaN.
+    pub fn as_fp8(self) -> Self {
+        Self { as_fp8: true, ..self }
+    }
+
+    /// Lets the call begin while another stream or thread still writes the rows. A row is read once
+    /// the counter of its block of `block_rows` rows has reached `threshold`. The producer raises
+    /// the counters with release semantics, and the caller zeroes them before both start.
+    ///
+    /// `counters` is i32 `[local experts, blocks]` if the plan has an
+    /// [`expert_capacity`](crate::PlanSpec::expert_capacity), and else `[1, blocks]`. Only blocks
+    /// that hold a token are awaited. One that misses the deadline poisons the buffer.
+    ///
+    /// In the low-latency protocol within one NVLink domain, rows leave as their counters arrive.
+    /// Elsewhere the call first waits for all of them, and on a GPU warns once. The producer must
+    /// be able to run beside the buffer's [SMs](crate::Buffer::set_sms).
+    #[doc(alias("comp_signal", "overlap"))]
+    pub fn when_produced(self, counters: View<'a>, block_rows: usize, threshold: u32) -> Self {
+        Self { row_counters: Some(RowCounters { counters, block_rows, threshold }), ..self }
+    }
+
     /// Adds a tensor of the output's shape and type. A sum takes two at most.
     pub fn bias(mut self, bias: View<'a>) -> Self {
         match self.biases.iter_mut().find(|held| held.is_none()) {
@@ -209,7 +298,7 @@ impl<'a> Argument<'a> for Routing<'a> {
 
 impl<'a> Argument<'a> for Input<'a> {
     fn slices(&self) -> impl IntoIterator<Item = Option<TrackedSlice>> {
-        [Some(self.data), self.scales].map(|view| view?.tracked)
+        [Some(self.data), self.scales, self.global_scale].map(|view| view?.tracked)
     }
 }
 
@@ -222,6 +311,8 @@ impl<'a> Argument<'a> for Output<'a> {
 impl<'a> Argument<'a> for Sum<'a> {
     fn slices(&self) -> impl IntoIterator<Item = Option<TrackedSlice>> {
         let [first, second] = self.biases;
-        [Some(self.rows), self.weights, self.topk_idx, first, second].map(|view| view?.tracked)
+        let counters = self.row_counters.map(|it| it.counters);
+        [Some(self.rows), self.weights, self.topk_idx, first, second, counters]
+            .map(|view| view?.tracked)
     }
 }

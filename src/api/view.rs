@@ -136,7 +136,8 @@ impl<'a> View<'a> {
     ///
     /// # Safety
     /// Every element must lie in memory that `backend` can read, and stay valid and unchanged
-    /// until the calls that were given the view have finished on their stream.
+    /// until the calls that were given the view have finished on their stream. Only the producer of
+    /// [`Sum::when_produced`](crate::Sum::when_produced) may change its rows and counters meanwhile.
     pub unsafe fn from_raw(
         address: u64,
         dtype: DType,

@@ -50,6 +50,8 @@ impl Executor {
     /// | `weights` | `T * topk` f32 | read | read, if it routes | read | written | written |
     /// | `tokens` | `T * token_bytes` | | read | written | read | |
     /// | `token_scales` | `T` rows of scales | | read | | | |
+    /// | `global_scale` | one f32 | | read | | | |
+    /// | `row_counters` | a u32 for each block of `R` rows | | | read, while it is raised | | |
     /// | `biases` | `T * token_bytes` each | | | read | | |
     /// | `rows` | `R` rows | | written | read | written | read, as f32 values |
     /// | `row_scales` | `R` rows of scales | | written | | | |

@@ -1,13 +1,13 @@
 //! Turns the arguments of an operation into a checked [`kernel_args::Call`].
 
 use super::Buffer;
-use super::checks::{ROW_ALIGNMENT, disjoint, has_dtype, has_shape, is_contiguous, wrong_dtype};
-use crate::api::arguments::{Input, Output, Routing, ScaleFormat, Sum};
+use super::checks::{disjoint, has_dtype, has_shape, wrong_dtype};
+use crate::api::arguments::{Input, Output, Routing, RowCounters, Sum};
 use crate::api::config::within;
 use crate::api::plan::Plan;
 use crate::api::view::{DType, View, ViewMut};
 use crate::error::{Error, Result};
-use crate::kernel_args::{self, ByteRange, IdsKind, Operation, Quantize, Scalar};
+use crate::kernel_args::{self, ByteRange, IdsKind, Operation, Scalar};
 
 impl Buffer {
     pub(super) fn combine_call(
@@ -51,7 +51,8 @@ impl Buffer {
             }
             self.set_ids(&mut call, topk_idx)?;
         }
-        let inputs = [Some(sum.rows), sum.weights, sum.topk_idx, sum.biases[0], sum.biases[1]];
+        let ([first, second], counters) = (sum.biases, sum.row_counters.map(|it| it.counters));
+        let inputs = [Some(sum.rows), sum.weights, sum.topk_idx, first, second, counters];
         disjoint(&[Some(output)], &inputs)?;
 
         self.set_rows(&mut call, &output, &sum.rows);
@@ -65,7 +66,42 @@ impl Buffer {
             kernel_args::FIELD_UNSUMMED,
             u32::from(sum.unsummed) & plan.raw.expert_major,
         );
+        if (sum.as_fp8 || sum.row_counters.is_some()) && self.is_over_group() {
+            return Err(Error::invalid(
+                "a combine whose rows the group carries can neither send FP8 nor await its rows",
+                "use the network libfabric or verbs, or leave that option out",
+            ));
+        }
+        if sum.as_fp8 {
+            set_fp8(&mut call, &sum.rows)?;
+        }
+        if let Some(counters) = sum.row_counters {
+            self.set_row_counters(&mut call, counters)?;
+        }
         Ok(call)
+    }
+
+    fn set_row_counters(&self, call: &mut kernel_args::Call, given: RowCounters<'_>) -> Result<()> {
+        const NAME: &str = "the rows' counters";
+        let RowCounters { counters, block_rows, threshold } = given;
+        has_dtype(NAME, &counters, &[DType::I32])?;
+        self.check_dense(NAME, &counters)?;
+        within("the rows of a block", block_rows, 1, u32::MAX as usize)?;
+        let (groups, group_rows) = match call.plan.expert_capacity {
+            0 => (1, call.header.capacity_rows.max(1)),
+            capacity => (call.plan.local_experts, capacity),
+        };
+        let blocks = (group_rows.min(call.header.capacity_rows) as usize).div_ceil(block_rows);
+        has_shape(NAME, &counters, [groups as usize, counters.columns.max(blocks)])?;
+        within("the number of the rows' counters", counters.extent() / 4, 0, u32::MAX as usize)?;
+        call.row_counters = kernel_args::RowCounters {
+            address: counters.address,
+            group_rows,
+            group_counters: counters.columns as u32,
+            block_rows: block_rows as u32,
+            threshold,
+        };
+        Ok(())
     }
 
     pub(super) fn backward_call(
@@ -164,100 +200,22 @@ impl Buffer {
         let hidden = input.data.columns;
         has_shape("dispatch's input", &input.data, [tokens, hidden])?;
         self.check_rows("dispatch's input", &input.data)?;
-        let sent = if input.quantize.is_some() { DType::U8 } else { input.data.dtype };
+        let (sent, columns) = match input.quantize {
+            Some(format) => (DType::U8, format.row_bytes(hidden)),
+            None => (input.data.dtype, hidden),
+        };
         has_dtype("dispatch's output", &rows, &[sent])?;
-        has_shape("dispatch's output", &rows, [rows.rows, hidden])?;
+        has_shape("dispatch's output", &rows, [rows.rows, columns])?;
         self.check_rows("dispatch's output", &rows)?;
-        disjoint(&[Some(rows), row_scales], &[Some(input.data), input.scales])?;
+        disjoint(&[Some(rows), row_scales], &[Some(input.data), input.scales, input.global_scale])?;
 
         self.set_rows(&mut call, &input.data, &rows);
-        let scale_bytes =
-            self.set_scales(&mut call, &input, row_scales, output.scales_by_expert)?;
+        let scale_bytes = self.set_scales(&mut call, &input, row_scales, output.scale_order)?;
         if input.quantize.is_none() {
             call.header.tokens_sym_offset = self.sym_offset(&input.data);
         }
         call.ring = self.layout.dispatch_ring(rows.row_bytes(), scale_bytes);
         Ok(call)
-    }
-
-    /// Describes the scales on both sides of a dispatch, and returns their bytes a row.
-    fn set_scales(
-        &self,
-        call: &mut kernel_args::Call,
-        input: &Input<'_>,
-        output: Option<View<'_>>,
-        by_expert: bool,
-    ) -> Result<usize> {
-        let quantize = match input.quantize {
-            None => Quantize::Off,
-            Some(ScaleFormat::F32) => Quantize::F32,
-            Some(ScaleFormat::PowerOfTwo) => Quantize::PowerOfTwo,
-            Some(ScaleFormat::Ue8m0) => Quantize::Ue8m0,
-        };
-        let sent = match input.quantize {
-            Some(format) => Some(format.layout(input.data.columns)),
-            None => input.scales.map(|scales| (scales.dtype, scales.columns)),
-        };
-        let ((dtype, columns), output) = match (sent, output) {
-            (None, None) => return Ok(0),
-            (Some(sent), Some(output)) => (sent, output),
-            _ => {
-                return Err(Error::invalid(
-                    "only one side of the dispatch has scales",
-                    "use Output::scaled exactly when the input is scaled or quantized",
-                ));
-            }
-        };
-        if input.quantize.is_some() {
-            call.scalar = scalar_of("the input to quantize", &input.data)?;
-        }
-        has_dtype("the output's scales", &output, &[dtype])?;
-        let output =
-            if by_expert { first_expert_scales(&call.plan, output, columns)? } else { output };
-        has_shape("the output's scales", &output, [output.rows, columns])?;
-        within("the size of one scale in bytes", dtype.size(), 1, 4)?;
-        within(
-            "the size of a row's scales in bytes",
-            output.row_bytes(),
-            1,
-            kernel_args::WARP_SMEM_BYTES as _,
-        )?;
-        self.check_usable("the output's scales", &output)?;
-        if let Some(scales) = &input.scales {
-            has_shape("the input's scales", scales, [input.data.rows, columns])?;
-            self.check_usable("the input's scales", scales)?;
-        }
-
-        let in_words = |view: &View<'_>| {
-            !by_expert
-                && view.is_contiguous()
-                && (view.address as usize | view.row_bytes()).is_multiple_of(4)
-        };
-        let widened = in_words(&output) && input.scales.as_ref().is_none_or(in_words);
-        let describe = |view: View<'_>| kernel_args::Scales {
-            address: view.address,
-            row_stride: (view.strides[0] * dtype.size()) as u64,
-            column_stride: if widened { 4 } else { view.strides[1] * dtype.size() } as u64,
-            ..Default::default()
-        };
-        call.quantize = quantize;
-        call.scale_unit = if widened { 4 } else { dtype.size() as u32 };
-        call.token_scales = input.scales.map(describe).unwrap_or_default();
-        call.row_scales = describe(output);
-        if by_expert {
-            let capacity = call.plan.expert_capacity;
-            call.row_scales.group_rows = capacity;
-            call.row_scales.group_gap =
-                u64::from(capacity) * (output.row_bytes() - dtype.size()) as u64;
-        } else {
-            call.header.capacity_rows = capacity(call, &output);
-            // Peers write only whole rows of scales; the receiver spreads any other layout itself.
-            if output.is_contiguous() && output.address.is_multiple_of(ROW_ALIGNMENT as u64) {
-                call.header.scales_sym_offset = self.sym_offset(&output);
-            }
-        }
-        call.header.set_field(kernel_args::FIELD_SCALE_BYTES, output.row_bytes() as u32);
-        Ok(output.row_bytes())
     }
 
     fn set_rows(&self, call: &mut kernel_args::Call, tokens: &View<'_>, rows: &View<'_>) {
@@ -309,6 +267,22 @@ pub(super) fn routed_tokens(plan: &Plan) -> Result<usize> {
     })
 }
 
+/// Has a combine's addends travel as FP8. No peer then reads `rows` in place.
+fn set_fp8(call: &mut kernel_args::Call, rows: &View<'_>) -> Result<()> {
+    has_dtype("the input of an FP8 combine", rows, &[DType::Bf16, DType::F16])?;
+    if !rows.columns.is_multiple_of(16) {
+        return Err(Error::invalid(
+            format!("the rows of an FP8 combine have {} channels", rows.columns),
+            "pad them to a multiple of 16",
+        ));
+    }
+    let tiles = (rows.columns as u32).div_ceil(kernel_args::QUANTIZED_TILE);
+    let tile_scales = kernel_args::QUANTIZED_TILE / kernel_args::FP8_BLOCK;
+    call.header.set_field(kernel_args::FIELD_SCALE_BYTES, tiles * tile_scales * 4);
+    call.header.rows_sym_offset = 0;
+    Ok(())
+}
+
 fn needs_expert_major(plan: &Plan) -> Result<()> {
     if plan.raw.expert_major != 0 {
         return Ok(());
@@ -319,33 +293,12 @@ fn needs_expert_major(plan: &Plan) -> Result<()> {
     ))
 }
 
-/// Checks the scales of [`Output::scaled_by_expert`], and returns the first expert's part.
-fn first_expert_scales<'a>(
-    plan: &kernel_args::PlanRef,
-    all: View<'a>,
-    columns: usize,
-) -> Result<View<'a>> {
-    if plan.expert_capacity == 0 {
-        return Err(Error::invalid(
-            "the scales are laid out by expert, but the plan packs its experts",
-            "give the plan an expert_capacity, or use Output::scaled",
-        ));
-    }
-    let (experts, capacity) = (plan.local_experts as usize, plan.expert_capacity as usize);
-    has_shape("the output's scales", &all, [experts.saturating_mul(columns), capacity])?;
-    is_contiguous("the output's scales", &all)?;
-    let mut first = all;
-    (first.rows, first.columns) = (if experts == 0 { 0 } else { capacity }, columns);
-    first.strides = [1, capacity];
-    Ok(first)
-}
-
 /// The call's capacity, cut to the rows of `view`.
-fn capacity(call: &kernel_args::Call, view: &View<'_>) -> u32 {
+pub(super) fn capacity(call: &kernel_args::Call, view: &View<'_>) -> u32 {
     view.rows.min(call.header.capacity_rows as usize) as u32
 }
 
-fn scalar_of(name: &str, view: &View<'_>) -> Result<Scalar> {
+pub(super) fn scalar_of(name: &str, view: &View<'_>) -> Result<Scalar> {
     view.dtype.scalar().ok_or_else(|| wrong_dtype(name, view, &DType::FLOATS))
 }
 

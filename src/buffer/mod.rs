@@ -12,6 +12,7 @@ mod operations;
 mod peers;
 mod profiler;
 mod replicas;
+mod scales;
 mod setup;
 mod storage;
 mod submit;

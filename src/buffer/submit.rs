@@ -153,7 +153,14 @@ impl Buffer {
         call: kernel_args::Call,
         phases: kernel_args::Phase,
     ) -> Result<Option<kernel_args::Call>> {
-        if self.takes_low_latency(&call) {
+        const NO_OVERLAP: &str = "a combine waits for all its rows before it sends any, because only \
+            the low-latency protocol within one NVLink domain sends them as they are produced";
+        let is_low_latency = self.takes_low_latency(&call);
+        let overlaps = is_low_latency && self.carrier.is_none();
+        if call.row_counters.address != 0 && !overlaps && self.backend() == Backend::Cuda {
+            self.warn_once(NO_OVERLAP);
+        }
+        if is_low_latency {
             self.submit_low_latency(call, phases)
         } else {
             self.submit_planned(plan, &call).map(|()| None)

@@ -63,6 +63,14 @@ pub(crate) fn explain(report: &Report, timeout: Duration) -> Error {
             format!("element {first} of the placement or mapping is {second}"),
             format!("use -1 or an expert below {third}, and then regroup"),
         ),
+        Fault::Unproduced => Error::invalid(
+            format!(
+                "in call {sequence}, counter {first} of combine's rows did not reach {second} \
+                 within {timeout:?}"
+            ),
+            "check the block size and the threshold, and that the producer has SMs of its own; \
+             then regroup",
+        ),
         Fault::Unrouted => Error::invalid(
             format!(
                 "in call {sequence}, rank {rank}'s plan was not routed for the call's tokens and ranks"

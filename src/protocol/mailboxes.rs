@@ -140,7 +140,9 @@ impl Mailboxes {
         let opening = opening_bytes(if call.routes() { bins } else { 0 });
         let (row_stride, ring_tokens) = match call.operation {
             Operation::Dispatch | Operation::CombineBackward => (cell_bytes, usize::MAX),
-            Operation::Combine => (call.ring.row_pitch as usize, self.ring_bytes / cell_bytes),
+            Operation::Combine => {
+                (call.addend_bytes().next_multiple_of(LINE), self.ring_bytes / cell_bytes)
+            }
             Operation::Route | Operation::CombineWeights => (0, usize::MAX),
         };
         let room = self.layout.mailbox_bytes as usize - opening;

@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use bytemuck::Pod;
 
@@ -141,12 +141,17 @@ impl<'a, T: Pod> Span<'a, T> {
     }
 }
 
-impl<'a> Span<'a, u64> {
-    /// A word that all its users access atomically.
-    pub(crate) fn atomic(self, index: usize) -> &'a AtomicU64 {
-        let word = self.row(index, 1).as_ptr();
-        assert!(word.is_aligned(), "a misaligned flag");
-        // SAFETY: the word is in bounds and aligned, and atomics may be shared.
-        unsafe { AtomicU64::from_ptr(word) }
-    }
+macro_rules! atomics {
+    ($($word:ty => $atomic:ty),*) => {$(
+        impl<'a> Span<'a, $word> {
+            /// A word that all its users access atomically.
+            pub(crate) fn atomic(self, index: usize) -> &'a $atomic {
+                let word = self.row(index, 1).as_ptr();
+                assert!(word.is_aligned(), "a misaligned flag");
+                // SAFETY: the word is in bounds and aligned, and atomics may be shared.
+                unsafe { <$atomic>::from_ptr(word) }
+            }
+        }
+    )*};
 }
+atomics!(u32 => AtomicU32, u64 => AtomicU64);

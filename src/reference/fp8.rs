@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use crate::{DType, ScaleFormat, bf16};
 use float8::F8E4M3;
 
+use super::microscaled;
 use super::table::Table;
 
 pub const BLOCK: usize = 128;
@@ -20,15 +21,37 @@ static E4M3: LazyLock<[u8; 1 << 16]> = LazyLock::new(|| {
     })
 });
 
-/// The e4m3 rows of `input`, and their scales.
+pub(super) fn to_e4m3(value: f32) -> u8 {
+    let bits = value.to_bits();
+    E4M3[usize::from((bits >> 16) as u16 | u16::from(bits as u16 != 0))]
+}
+
+pub(super) fn from_e4m3(code: u8) -> f32 {
+    if code & NAN == NAN { f32::NAN } else { F8E4M3::from_bits(code).to_f32() }
+}
+
+/// What arrives of a row that an FP8 combine sends.
+pub(super) fn round_trip(row: &[f32]) -> Vec<f32> {
+    let of_block = |block: &[f32]| -> Vec<f32> {
+        let (scale, multiplier) = scale_and_multiplier(block, ScaleFormat::F32);
+        block.iter().map(|value| from_e4m3(to_e4m3(value * multiplier)) * scale).collect()
+    };
+    row.chunks(BLOCK).flat_map(of_block).collect()
+}
+
+/// The quantized rows of `input`, and their scales.
 pub fn quantized(input: &Table, format: ScaleFormat) -> (Table, Table) {
-    let (source, e4m3) = (input.clone(), &*E4M3);
+    match format {
+        ScaleFormat::Mxfp8 => return microscaled::mxfp8(input),
+        ScaleFormat::Nvfp4 => return microscaled::nvfp4(input, 1.0),
+        ScaleFormat::F32 | ScaleFormat::PowerOfTwo | ScaleFormat::Ue8m0 => {}
+    }
+    let source = input.clone();
     let data = Table::new(DType::U8, input.shape(), move |row, bytes| {
         for (block, bytes) in source.floats(row).chunks(BLOCK).zip(bytes.chunks_mut(BLOCK)) {
             let (_, multiplier) = scale_and_multiplier(block, format);
             for (value, byte) in block.iter().zip(bytes) {
-                let bits = (value * multiplier).to_bits();
-                *byte = e4m3[usize::from((bits >> 16) as u16 | u16::from(bits as u16 != 0))];
+                *byte = to_e4m3(value * multiplier);
             }
         }
     });

@@ -7,6 +7,7 @@
 #![allow(missing_docs, reason = "it is hidden, and serves only the CLI and the tests")]
 
 pub mod fp8;
+pub mod microscaled;
 pub mod noise;
 pub mod placement;
 pub mod replicas;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::fp8;
 use super::placement::{Layout, Placement, Target};
 use super::table::{Table, decode, encode};
 
@@ -12,6 +13,7 @@ pub struct Recipe {
     pub weights: Option<Vec<f32>>,
     pub unsummed: bool,
     pub in_rank_order: bool,
+    pub as_fp8: bool,
     pub biases: Vec<Table>,
     /// Each rank's NVLink domain, if there are several.
     pub domains: Vec<usize>,
@@ -37,6 +39,17 @@ pub fn combined(
             encode(dtype, &sum, &mut bytes);
             decode(dtype, &bytes)
         };
+        let is_one_domain = recipe.domains.iter().all(|&domain| domain == 0);
+        // What an FP8 combine makes of an addend that reaches its source rank.
+        let as_fp8 = |addend: &[f32]| {
+            let mut sum = vec![0.0; hidden];
+            add(&mut sum, 1.0, addend);
+            fp8::round_trip(&sum)
+        };
+        let addends_are_fp8 = recipe.as_fp8 && is_one_domain;
+        let single = |target| if addends_are_fp8 { as_fp8(&row(&target)) } else { row(&target) };
+        let partial_sum =
+            |sum: Vec<f32>, is_fp8| if is_fp8 { fp8::round_trip(&sum) } else { rounded(sum) };
         let add_addends = |sum: &mut [f32], mut slots: Vec<(Target, f32)>| {
             if recipe.in_rank_order {
                 slots.sort_by_key(|(target, _)| target.rank);
@@ -46,14 +59,14 @@ pub fn combined(
                 groups(&slots, |position, target| if apart { position } else { target.rank })
             {
                 match (placement.layout, &group[..]) {
-                    (Layout::Compact, _) => add(sum, 1.0, &row(&group[0].0)),
-                    (_, [(target, weight)]) => add(sum, *weight, &row(target)),
+                    (Layout::Compact, _) => add(sum, 1.0, &single(group[0].0)),
+                    (_, [(target, weight)]) => add(sum, *weight, &single(*target)),
                     _ => {
                         let mut partial = vec![0.0; hidden];
                         group
                             .iter()
                             .for_each(|(target, weight)| add(&mut partial, *weight, &row(target)));
-                        add(sum, 1.0, &rounded(partial));
+                        add(sum, 1.0, &partial_sum(partial, addends_are_fp8));
                     }
                 }
             }
@@ -61,14 +74,14 @@ pub fn combined(
 
         let mut sum = vec![0.0; hidden];
         recipe.biases.iter().for_each(|bias| add(&mut sum, 1.0, &bias.floats(token)));
-        if recipe.domains.iter().all(|&domain| domain == 0) {
+        if is_one_domain {
             add_addends(&mut sum, slots);
             return sum;
         }
         for group in groups(&slots, |_, target| recipe.domains[target.rank]) {
             let mut partial = vec![0.0; hidden];
             add_addends(&mut partial, group);
-            add(&mut sum, 1.0, &rounded(partial));
+            add(&mut sum, 1.0, &partial_sum(partial, recipe.as_fp8));
         }
         sum
     })

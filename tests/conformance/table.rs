@@ -172,6 +172,17 @@ pub const SCENARIOS: &[(&str, Scenario, Columns)] = rows! {
     payloads::fused_quantization => H | T | LL | D | DL | G | SLOW,
     payloads::fused_quantization_of_edge_blocks => H | T | LL | D | DL | G,
 
+    microscaled::microscaled_rows_of_any_length => H | HD | HG | T | LL | D | DL | G | NET,
+    microscaled::microscaled_blocks_of_any_values => H | T | LL,
+    microscaled::scales_in_tiles => H | HD | HG | T | LL | D | DL | G,
+    microscaled::an_fp8_combine => H | HD | T | LL | D | DL | NET,
+    microscaled::what_cannot_be_quantized_is_refused => H,
+    microscaled::ranks_that_disagree_on_fp8_fail => H | HD | T | LL | D,
+
+    producers::a_combine_awaits_its_rows => H | HD | T | LL | DL | NET,
+    producers::rows_leave_as_their_counters_arrive => LL,
+    producers::a_row_that_never_comes_fails_the_call => H | T | LL | DL,
+
     random::random_steps => H | HL | HD | HG | T | LL | D | DL | G | SLOW,
 
     counters::a_hot_expert_stands_out => H | HL | HD | HG | T | LL | D | DL | G,

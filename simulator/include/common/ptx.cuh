@@ -50,6 +50,9 @@ inline uint32_t load_word_if(bool wanted, uint64_t from, uint32_t otherwise, CAL
 inline uint64_t load_acquire(uint64_t flag, CALLER) {
   return simulator::load_flag(flag, true, site);
 }
+inline uint32_t load_counter(uint64_t counter, CALLER) {
+  return simulator::load_flag(counter & ~7ull, true, site) >> counter % 8 * 8;
+}
 inline uint64_t load_relaxed(uint64_t flag, CALLER) {
   return simulator::load_flag(flag, false, site);
 }

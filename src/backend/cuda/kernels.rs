@@ -25,6 +25,7 @@ pub(super) struct Kernels {
     pub(super) route: Kernel,
     pub(super) throughput: Protocol,
     pub(super) low_latency: Protocol,
+    pub(super) await_rows: Kernel,
     pub(super) combine_backward: Kernel,
     pub(super) send_weights: Kernel,
     pub(super) collect_weights: Kernel,
@@ -36,8 +37,11 @@ pub(super) struct Kernels {
 /// The kernels that each protocol has.
 pub(super) struct Protocol {
     dispatch: Kernel,
-    quantize: ByFloat,
+    to_fp8: ByFloat,
+    microscale: Kernel,
     combine: ByFloat,
+    /// For addends that travel as FP8, and in the low-latency protocol for row counters too.
+    combine_with_options: Kernel,
 }
 
 impl Kernels {
@@ -65,19 +69,24 @@ impl Kernels {
 
         let (dispatch, combine) =
             (module(fatbin!("throughput_dispatch"))?, module(fatbin!("throughput_combine"))?);
-        let quantize = with_copy_method(&dispatch, "dispatch_fp8")?;
+        let quantize = with_copy_method(&dispatch, "dispatch_quantized")?;
         let throughput = Protocol {
             dispatch: with_copy_method(&dispatch, "dispatch")?,
-            quantize: [quantize.clone(), quantize.clone(), quantize],
+            to_fp8: [quantize.clone(), quantize.clone(), quantize.clone()],
+            microscale: quantize,
+            combine_with_options: kernel(&combine, "combine_fp8")?.overlapping()?,
             combine: by_float(|float| with_copy_method(&combine, &format!("combine_{float}")))?,
         };
+        let await_rows = sized(&combine, "await_rows", 0)?;
         let combine_backward = with_copy_method(&dispatch, "combine_backward")?;
 
         let dispatch = module(fatbin!("low_latency_dispatch"))?;
         let combine = module(fatbin!("low_latency_combine"))?;
         let low_latency = Protocol {
             dispatch: kernel(&dispatch, "ll_dispatch")?.overlapping()?,
-            quantize: by_float(|float| {
+            microscale: kernel(&dispatch, "ll_dispatch_microscaled")?.overlapping()?,
+            combine_with_options: kernel(&combine, "ll_combine_with_options")?.overlapping()?,
+            to_fp8: by_float(|float| {
                 kernel(&dispatch, &format!("ll_dispatch_fp8_{float}"))?.overlapping()
             })?,
             combine: by_float(|float| {
@@ -93,6 +102,7 @@ impl Kernels {
                 .overlapping()?,
             throughput,
             low_latency,
+            await_rows,
             combine_backward,
             send_weights: sized(&weights, "send_weights", 0)?,
             collect_weights: sized(&weights, "collect_weights", 0)?,
@@ -147,12 +157,16 @@ impl Protocol {
         match call.quantize {
             Quantize::Off => &self.dispatch,
             Quantize::F32 | Quantize::PowerOfTwo | Quantize::Ue8m0 => {
-                for_scalar(&self.quantize, call.scalar)
+                for_scalar(&self.to_fp8, call.scalar)
             }
+            Quantize::Mxfp8 | Quantize::Nvfp4 => &self.microscale,
         }
     }
 
     pub(super) fn combine(&self, call: &Call) -> &Kernel {
+        if call.travels_as_fp8() || (call.phases != 0 && call.row_counters.address != 0) {
+            return &self.combine_with_options;
+        }
         for_scalar(&self.combine, call.scalar)
     }
 }

@@ -1,7 +1,7 @@
 //! How the workers of a low-latency kernel share a call. Only `push_cells` must be the same on all
 //! ranks, and none of it changes a result.
 
-use crate::kernel_args::{self, Call, Divisor, LowLatencySchedule, Operation, Quantize};
+use crate::kernel_args::{self, Call, Divisor, LowLatencySchedule, Operation, Quantize, Scalar};
 
 const WARP: u32 = 32;
 /// A push saves a round trip, but every rank needs a cell for each pushed token of each other.
@@ -37,11 +37,13 @@ pub(super) fn of(call: &Call, blocks: u32, warps: u32) -> LowLatencySchedule {
 
 fn of_dispatch(call: &Call, blocks: u32, common: LowLatencySchedule) -> LowLatencySchedule {
     let (tokens, ranks, block_workers) = (call.header.tokens, call.ranks, common.workers / blocks);
-    let row_bytes = call.header.field(kernel_args::FIELD_ROW_BYTES);
     let quantizes = call.quantize != Quantize::Off;
-    let tile_bytes =
-        if quantizes { kernel_args::LL_QUANTIZED_TILE } else { kernel_args::LL_TILE_BYTES };
-    let tiles = row_bytes.div_ceil(tile_bytes);
+    let tile_bytes = match call.scalar {
+        _ if !quantizes => kernel_args::LL_TILE_BYTES,
+        Scalar::Bf16 | Scalar::F16 => 2 * kernel_args::QUANTIZED_TILE,
+        Scalar::F32 => 4 * kernel_args::QUANTIZED_TILE,
+    };
+    let tiles = call.token_bytes.div_ceil(tile_bytes);
 
     let staging_blocks = (blocks - 1).max(1);
     // The last stagers take any given scales, and if the tokens are few, nothing else.
@@ -65,6 +67,13 @@ fn of_combine(call: &Call, common: LowLatencySchedule) -> LowLatencySchedule {
     let tiles =
         call.header.field(kernel_args::FIELD_ROW_BYTES).div_ceil(kernel_args::LL_TILE_BYTES);
     let bytes = u64::from(call.header.tokens) * u64::from(call.ring.cell_bytes);
+    if call.row_counters.address != 0 {
+        // Workers share a row only if a warp can still look at all its entries at once.
+        let batches = (call.slots() as u32).div_ceil(WARP).max(1);
+        let at_once = (common.workers / batches).clamp(1, tiles);
+        let schedule = tiled(common, common.workers, tiles, at_once);
+        return LowLatencySchedule { slice_tiles: tiles, offers_above: u32::MAX, ..schedule };
+    }
     // Slices and offers add waits. A send phase of its own has none, and a rank that waits for a
     // missing one could itself be masked.
     let is_unsplit = call.phases == kernel_args::PHASE_SEND | kernel_args::PHASE_RECV;
@@ -79,7 +88,7 @@ fn of_combine(call: &Call, common: LowLatencySchedule) -> LowLatencySchedule {
     let slices = if can_slice { (bytes / SLICE_BYTES).clamp(1, MOST_SLICES) as u32 } else { 1 };
     LowLatencySchedule {
         offers_above: if may_offer { most_unoffered * call.ranks } else { u32::MAX },
-        discards: (pushes && bytes >= DISCARDED_BYTES).into(),
+        discards: (pushes && bytes >= DISCARDED_BYTES && !call.travels_as_fp8()).into(),
         ..tiled(common, common.workers, tiles, tiles.div_ceil(slices))
     }
 }

@@ -16,7 +16,7 @@ use self::queue::Queue;
 pub(crate) use self::sm_budget::SmRequest;
 use crate::api::config::Config;
 use crate::error::{Error, Result};
-use crate::kernel_args::{Call, Operation};
+use crate::kernel_args::{Call, Operation, PHASE_RECV};
 use crate::memory::Device;
 use crate::protocol::interrupt::Interrupt;
 use crate::protocol::status::StatusBuffer;
@@ -112,8 +112,13 @@ impl Cuda {
             }
             Operation::CombineWeights => &[(&kernels.send_weights, budget.slots(&call)), collect],
         };
+        let is_awaited_first = call.row_counters.address != 0
+            && call.phases != PHASE_RECV
+            && (call.phases == 0 || call.internode.domains > 1);
+        let one_warp = Grid { blocks: 1, threads: 32, shared_bytes: 0 };
+        let wait = is_awaited_first.then_some((&kernels.await_rows, one_warp));
         let stream = self.queue.stream();
-        launches.iter().try_for_each(|(kernel, grid)| {
+        wait.iter().chain(launches).try_for_each(|(kernel, grid)| {
             let [blocks, threads, shared] =
                 [grid.blocks, grid.threads, grid.shared_bytes].map(|n| n as u32);
             // SAFETY: every kernel takes one `Call`, whose addresses the caller vouches for.

@@ -4,18 +4,15 @@ use bytemuck::Pod;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use crate::kernel_args::{self, Quantize, Scalar};
+use crate::kernel_args::{self, Scalar};
 use crate::protocol::span::Span;
 
 /// Elements that a sum keeps in registers.
 const TILE: usize = 64;
-const FP8_BLOCK: usize = kernel_args::FP8_BLOCK as usize;
-const FP8_MAX: f32 = 448.0;
-const LEAST_AMAX: f32 = 1e-4;
 const WARP: usize = 32;
 const VECTOR_BYTES: usize = 16;
 
-trait Float: Pod {
+pub(super) trait Float: Pod {
     fn widen(from: &[Self], to: &mut [f32]);
     fn narrow(from: &[f32], to: &mut [Self]);
 }
@@ -80,8 +77,8 @@ macro_rules! vectorised {
             #[inline(always)]
             fn portable(scalar: Scalar, $($arg: $type),*) $(-> $out)? {
                 match scalar {
-                    Scalar::Bf16 => $generic::<bf16>($($arg),*),
-                    Scalar::F16 => $generic::<f16>($($arg),*),
+                    Scalar::Bf16 => $generic::<half::bf16>($($arg),*),
+                    Scalar::F16 => $generic::<half::f16>($($arg),*),
                     Scalar::F32 => $generic::<f32>($($arg),*),
                 }
             }
@@ -98,14 +95,11 @@ macro_rules! vectorised {
         }
     };
 }
+pub(super) use vectorised;
 
 vectorised! {
     /// Writes the sum of the addends, taken in order.
     fn sum = sum_as(addends: &[Addend<'_>], output: Span<'_>, writer: &Writer)
-}
-vectorised! {
-    /// Writes a row as e4m3 values and their blocks' scales.
-    fn quantize = quantize_as(format: Quantize, row: Span<'_>, values: &mut [u8], scales: &mut [u8])
 }
 vectorised! {
     /// Returns the dot product of two rows, and multiplies the first by `weight`.
@@ -119,7 +113,7 @@ pub(super) struct Addend<'a> {
 
 /// The elements in FP32, followed by zeros.
 #[inline(always)]
-fn widen<T: Float, const N: usize>(from: Span<'_, T>) -> [f32; N] {
+pub(super) fn widen<T: Float, const N: usize>(from: Span<'_, T>) -> [f32; N] {
     let (mut packed, mut wide) = ([T::zeroed(); N], [0.0; N]);
     from.read(&mut packed[..from.len()]);
     T::widen(&packed, &mut wide);
@@ -150,46 +144,6 @@ fn sum_as<T: Float>(addends: &[Addend<'_>], output: Span<'_>, writer: &Writer) {
         tile(addends, index * TILE, output.row(index, TILE), writer);
     }
     tile(addends, whole_tiles * TILE, output.slice(whole_tiles * TILE..output.len()), writer);
-}
-
-#[inline(always)]
-fn quantize_as<T: Float>(format: Quantize, row: Span<'_>, values: &mut [u8], scales: &mut [u8]) {
-    for (index, values) in values.chunks_mut(FP8_BLOCK).enumerate() {
-        let start = index * FP8_BLOCK;
-        let wide = widen::<T, FP8_BLOCK>(row.at(0).slice(start..start + values.len()));
-        let magnitudes =
-            wide.iter().map(|value| if value.is_nan() { 0 } else { value.abs().to_bits() });
-        let amax = f32::from_bits(magnitudes.fold(LEAST_AMAX.to_bits(), u32::max));
-        let exact = amax * (1.0 / FP8_MAX);
-        let exponent = (exact.to_bits() + 0x7f_ffff) >> 23;
-        let (scale, multiplier) = if format == Quantize::F32 {
-            (exact.to_bits(), FP8_MAX / amax)
-        } else {
-            (exponent << 23, f32::from_bits(254_u32.saturating_sub(exponent) << 23))
-        };
-        if format == Quantize::Ue8m0 {
-            scales[index] = exponent as u8;
-        } else {
-            scales[4 * index..][..4].copy_from_slice(&scale.to_ne_bytes());
-        }
-        for (byte, value) in values.iter_mut().zip(wide) {
-            *byte = to_e4m3(value * multiplier);
-        }
-    }
-}
-
-/// To nearest and saturating. Free of branches, so that the loop around it vectorises.
-#[inline(always)]
-fn to_e4m3(value: f32) -> u8 {
-    /// Its last place is worth e4m3's smallest subnormal, so adding it rounds to one.
-    const SUBNORMAL_ROUNDER: f32 = 16_384.0;
-    const LEAST_NORMAL: f32 = 1.0 / 64.0;
-    let magnitude = value.abs().min(FP8_MAX);
-    let bits = magnitude.to_bits();
-    let normal = ((bits + 0x7_ffff + (bits >> 20 & 1)) >> 20).wrapping_sub((127 - 7) << 3);
-    let subnormal = (magnitude + SUBNORMAL_ROUNDER).to_bits();
-    let code = if magnitude < LEAST_NORMAL { subnormal } else { normal };
-    if value.is_nan() { 0x7f } else { (value.to_bits() >> 24 & 0x80 | code & 0x7f) as u8 }
 }
 
 /// The kernel's order: a warp takes as much of the row as fits its shared memory, each lane adds

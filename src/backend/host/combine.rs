@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use super::codec::{self, Addend, Writer};
 use super::comm::{Comm, has};
-use super::tensors::row_bytes;
+use super::quantize;
+use super::tensors::{Tensors, row_bytes};
 use crate::kernel_args::{self, Call, RecvEntry};
 use crate::protocol::routing::slot_in_combine;
 use crate::protocol::span::Span;
@@ -38,6 +39,34 @@ impl CombineRule {
     }
 }
 
+/// Makes an addend that goes to its source rank.
+pub(super) fn sum_for_source(call: &Call, addends: &[Addend<'_>], to: Span<'_>) {
+    if call.travels_as_fp8() {
+        quantize::sum_to_fp8(call.scalar, addends, row_bytes(call) / 2, to);
+    } else {
+        codec::sum(call.scalar, addends, to, &Writer::CACHED);
+    }
+}
+
+/// Writes a token's output from its biases and `addends`, which it leaves empty.
+pub(super) fn sum_at_source<'a>(
+    own: &Tensors<'a>,
+    token: usize,
+    addends: &mut Vec<Addend<'a>>,
+    writer: &Writer,
+) {
+    let (call, output, count) = (own.call, own.tokens.row(token).bytes, addends.len());
+    let biases = own.biases.iter().filter(|bias| !bias.is_empty());
+    addends.splice(..0, biases.map(|bias| Addend { row: bias.row(token).bytes, weight: 1.0 }));
+    if call.travels_as_fp8() {
+        let (biases, rows) = addends.split_at(addends.len() - count);
+        quantize::sum_from_fp8(call.scalar, biases, rows, output);
+    } else {
+        codec::sum(call.scalar, addends, output, writer);
+    }
+    addends.clear();
+}
+
 struct Combine<'a> {
     comm: &'a Comm<'a>,
     call: &'a Call,
@@ -47,7 +76,7 @@ struct Combine<'a> {
 
 pub(super) fn combine(comm: &Comm<'_>) {
     let (call, rule) = (comm.call, CombineRule::of(comm.call));
-    let combine = Combine { comm, call, bytes: row_bytes(call), rule };
+    let combine = Combine { comm, call, bytes: call.addend_bytes(), rule };
     let stages = |rank: usize| rule.presums || comm.peers[rank].rows.is_none();
     comm.in_rounds(
         comm.active().any(stages),
@@ -85,7 +114,9 @@ impl<'a> Combine<'a> {
                 if self.rule.is_presummed(entry.flags) {
                     addends.clear();
                     addends.extend(group.iter().map(addend));
-                    codec::sum(self.call.scalar, &addends, staged, &Writer::CACHED);
+                    sum_for_source(self.call, &addends, staged);
+                } else if self.call.travels_as_fp8() {
+                    sum_for_source(self.call, &[Addend { weight: 1.0, ..addend(entry) }], staged);
                 } else if read_in_place {
                     continue;
                 } else {
@@ -103,9 +134,6 @@ impl<'a> Combine<'a> {
         let writer = Writer::new(self.call);
         let (mut addends, mut slots, mut remote_rows) = (Vec::new(), Vec::new(), 0);
         for token in tokens {
-            let biases = own.biases.iter().filter(|bias| !bias.is_empty());
-            addends.clear();
-            addends.extend(biases.map(|bias| self.addend(bias.row(token).bytes, 1.0)));
             let first = token * self.call.plan.topk as usize;
             let all_slots = self.comm.slots(token).iter().enumerate().map(|(index, slot)| {
                 (index, slot_in_combine(self.call, slot, first + index, own.weights, own.ids))
@@ -120,7 +148,8 @@ impl<'a> Combine<'a> {
             }
             for &(index, slot) in &slots {
                 let (rank, weight) = (usize::from(slot.rank), slot.weight);
-                addends.push(match if rank == me { Some(own.rows) } else { peers[rank].rows } {
+                let is_at_hand = rank == me && !self.call.travels_as_fp8();
+                addends.push(match if is_at_hand { Some(own.rows) } else { peers[rank].rows } {
                     _ if self.rule.is_presummed(slot.flags) => {
                         self.addend(self.staged(me, token, index), 1.0)
                     }
@@ -131,7 +160,7 @@ impl<'a> Combine<'a> {
                     }
                 });
             }
-            codec::sum(self.call.scalar, &addends, own.tokens.row(token).bytes, &writer);
+            sum_at_source(own, token, &mut addends, &writer);
         }
         remote_rows * self.bytes
     }

@@ -98,8 +98,7 @@ impl<'a> Dispatch<'a> {
         let mut remote = 0;
         for token in tokens {
             if let [values, scales] = &mut quantized[..] {
-                let row = own.tokens.row(token).bytes;
-                codec::quantize(call.scalar, call.quantize, row, values, scales);
+                own.quantize(token, values, scales);
             }
             for (index, plane) in self.planes.iter().enumerate() {
                 let input = match quantized.get_mut(index) {

@@ -9,6 +9,8 @@ mod comm;
 mod dispatch;
 mod internode;
 mod pool;
+mod producer;
+mod quantize;
 mod replicas;
 mod route;
 mod tensors;
@@ -70,6 +72,9 @@ impl Host {
         if call.replicas.step != ReplicaStep::None {
             // SAFETY: passed on.
             return unsafe { replicas::run(&comm()) };
+        }
+        if !tensors.row_counters.is_empty() {
+            producer::await_rows(&tensors, status, self.interrupt.as_ref());
         }
         if let Some(link) = &self.link {
             // SAFETY: a call's region is that of the proxy, which the link keeps alive.

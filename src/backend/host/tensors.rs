@@ -3,6 +3,7 @@
 use std::mem::offset_of;
 
 use super::codec::Writer;
+use super::quantize::{self, Format};
 use crate::kernel_args::{self, Call, CallHeader, Operation, Scales, WindowState};
 use crate::protocol::routing::{PlanTables, id_bytes};
 use crate::protocol::span::Span;
@@ -27,6 +28,8 @@ pub(super) struct Tensors<'a> {
     pub(super) weights: Span<'a, f32>,
     /// The input of `combine_weights`.
     pub(super) row_values: Span<'a, f32>,
+    pub(super) row_counters: Span<'a, u32>,
+    global_scale: Span<'a, f32>,
     nan_outputs: [Span<'a>; 2],
 }
 
@@ -53,6 +56,8 @@ impl<'a> Tensors<'a> {
             | Operation::Combine
             | Operation::CombineBackward => 0,
         };
+        let last_row = (rows as u32).checked_sub(1).filter(|_| call.row_counters.address != 0);
+        let counters = last_row.map_or(0, |row| call.row_counters.of_row(row) as usize + 1);
         // SAFETY: these are the sizes in the table of `Executor::run`.
         unsafe {
             Self {
@@ -68,9 +73,16 @@ impl<'a> Tensors<'a> {
                 ids: Span::new(call.ids, id_bytes(call)),
                 weights: Span::new(call.weights, call.slots()),
                 row_values: Span::new(call.rows, values),
+                row_counters: Span::new(call.row_counters.address, counters),
+                global_scale: Span::new(call.global_scale, 1),
                 nan_outputs: call.nan_outputs.map(|to| Span::new(to.address, to.bytes as usize)),
             }
         }
+    }
+
+    pub(super) fn quantize(&self, token: usize, values: &mut [u8], scales: &mut [u8]) {
+        let format = Format(self.call.quantize, self.global_scale.iter().next().unwrap_or(1.0));
+        quantize::quantize(self.call.scalar, format, self.tokens.row(token).bytes, values, scales);
     }
 
     /// All ones is a NaN in every float type.
@@ -114,8 +126,10 @@ pub(super) fn row_bytes(call: &Call) -> usize {
     call.header.field(kernel_args::FIELD_ROW_BYTES) as usize
 }
 
+/// Those of a dispatch. An FP8 combine's scales are part of its addends.
 pub(super) fn scale_bytes(call: &Call) -> usize {
-    call.header.field(kernel_args::FIELD_SCALE_BYTES) as usize
+    let is_dispatch = call.operation == Operation::Dispatch;
+    if is_dispatch { call.header.field(kernel_args::FIELD_SCALE_BYTES) as usize } else { 0 }
 }
 
 /// Rows of `row_bytes` each, whose units of `unit` bytes lie as `strides` says.
@@ -144,8 +158,12 @@ impl<'a> Matrix<'a> {
         if rows == 0 || row_bytes == 0 {
             return empty;
         }
-        // SAFETY: the last row ends there.
-        Self { memory: unsafe { Span::new(strides.address, empty.extent(rows - 1).end) }, ..empty }
+        // In a tile, any row may be the one that ends last.
+        let last_rows =
+            if strides.is_tiled != 0 { kernel_args::SCALE_TILE_ROWS as usize } else { 1 };
+        let ends = (0..rows).rev().take(last_rows).map(|row| empty.extent(row).end);
+        // SAFETY: the last unit ends there.
+        Self { memory: unsafe { Span::new(strides.address, ends.fold(0, usize::max)) }, ..empty }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -160,9 +178,7 @@ impl<'a> Matrix<'a> {
 
     #[inline]
     fn extent(&self, row: usize) -> std::ops::Range<usize> {
-        let Scales { row_stride, column_stride, group_gap, group_rows, .. } = self.strides;
-        let gaps = row.checked_div(group_rows as usize).unwrap_or(0) * group_gap as usize;
-        let start = row * row_stride as usize + gaps;
+        let (start, column_stride) = (self.strides.row_offset(row), self.strides.column_stride);
         start..start + (self.row_bytes / self.unit - 1) * column_stride as usize + self.unit
     }
 }

@@ -27,12 +27,12 @@ const MASKED: usize = offset_of!(WindowState, control.masked);
 impl<'a> Tensors<'a> {
     /// An element of the array at `offset` in the window of `rank`.
     pub(super) fn word(&self, rank: usize, offset: usize, index: usize) -> &'a AtomicU64 {
-        self.window_of(rank).at(offset).atomic(index)
+        self.window_of(rank).at::<u64>(offset).atomic(index)
     }
 
     /// The same in this rank's window.
     pub(super) fn own_word(&self, offset: usize, index: usize) -> &'a AtomicU64 {
-        self.window.at(offset).atomic(index)
+        self.window.at::<u64>(offset).atomic(index)
     }
 
     /// For the call that is about to run, among the ranks that are not masked now.

@@ -178,7 +178,7 @@ pub struct JobArgs {
     #[arg(long, value_name = "LAYOUT,..", value_delimiter = ',')]
     pub layout: Vec<RowOrder>,
 
-    /// Payloads. The FP8 ones are only dispatched, and come back as BF16
+    /// Payloads. The quantized ones are only dispatched, and come back as BF16
     #[arg(long, value_name = "DTYPE,..", value_delimiter = ',', default_value = "bf16")]
     pub dtype: Vec<Payload>,
 
@@ -287,11 +287,23 @@ pub enum Payload {
     Fp32,
     Fp8,
     Fp8Fused,
+    Mxfp8Fused,
+    Nvfp4Fused,
 }
 
 impl Payload {
-    pub fn is_fp8(self) -> bool {
-        matches!(self, Self::Fp8 | Self::Fp8Fused)
+    pub fn is_quantized(self) -> bool {
+        self == Self::Fp8 || self.fused().is_some()
+    }
+
+    /// What dispatch quantizes to.
+    pub fn fused(self) -> Option<ferro_ep::ScaleFormat> {
+        match self {
+            Self::Fp8Fused => Some(ferro_ep::ScaleFormat::F32),
+            Self::Mxfp8Fused => Some(ferro_ep::ScaleFormat::Mxfp8),
+            Self::Nvfp4Fused => Some(ferro_ep::ScaleFormat::Nvfp4),
+            Self::Bf16 | Self::Fp16 | Self::Fp32 | Self::Fp8 => None,
+        }
     }
 }
 

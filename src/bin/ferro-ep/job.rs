@@ -250,14 +250,21 @@ fn shape_of_file(args: &JobArgs, file: &Recording, ranks: usize) -> Result<(usiz
 
 /// The pairs of operation and payload that exist.
 fn steps(args: &JobArgs) -> Result<Vec<(Op, Payload)>> {
-    if args.dtype.iter().any(|payload| payload.is_fp8()) && !args.hidden.is_multiple_of(16) {
+    if args.dtype.contains(&Payload::Nvfp4Fused) && !args.hidden.is_multiple_of(32) {
+        return Err(Failure::usage(format_args!(
+            "hidden is {}, but NVFP4 rows must fill 16-byte vectors; use a multiple of 32",
+            args.hidden
+        )));
+    }
+    if args.dtype.iter().any(|payload| payload.is_quantized()) && !args.hidden.is_multiple_of(16) {
         return Err(Failure::usage(format_args!(
             "hidden is {}, but FP8 rows must fill 16-byte vectors; use a multiple of 16",
             args.hidden
         )));
     }
     let pairs = args.op.iter().flat_map(|&op| args.dtype.iter().map(move |&payload| (op, payload)));
-    let steps: Vec<_> = pairs.filter(|(op, dtype)| *op != Op::Combine || !dtype.is_fp8()).collect();
+    let steps: Vec<_> =
+        pairs.filter(|(op, dtype)| *op != Op::Combine || !dtype.is_quantized()).collect();
     if steps.is_empty() {
         return Err(Failure::usage("combine does not sum FP8; use --dtype bf16, fp16 or fp32"));
     }

@@ -2,11 +2,11 @@
 
 use ferro_ep::{Buffer, Input, Memory, Output, Plan, Routing, Sum, Tensor};
 
-use crate::args::{Op, Payload, RowOrder};
+use crate::args::{Op, RowOrder};
 use crate::failure::Result;
 use crate::replicas::Planner;
 use crate::team::Team;
-use crate::workload::{FUSED_SCALES, Scaled, Workload};
+use crate::workload::{Scaled, Workload};
 use ferro_ep::reference::table::Table;
 use ferro_ep::reference::verify;
 
@@ -133,10 +133,10 @@ impl<'a> Leg<'a> {
             let sum = if case.layout == RowOrder::Expert { sum.weighted() } else { sum };
             return buffer.combine(plan, sum, target);
         }
-        let input = match &self.input.scales {
-            Some(scales) => Input::scaled(rows, scales.view()),
-            None if case.payload == Payload::Fp8Fused => Input::quantized(rows, FUSED_SCALES),
-            None => rows.into(),
+        let input = match (&self.input.scales, case.payload.fused()) {
+            (Some(scales), _) => Input::scaled(rows, scales.view()),
+            (None, Some(format)) => Input::quantized(rows, format),
+            (None, None) => rows.into(),
         };
         let output = match &mut self.output.scales {
             Some(scales) => Output::scaled(target, scales.view_mut()),

@@ -2,15 +2,13 @@
 
 use std::iter;
 
-use ferro_ep::{DType, ScaleFormat};
+use ferro_ep::DType;
 
 use crate::args::{Op, Payload, RowOrder};
 use crate::failure::{Failure, Result};
 use crate::job::{Case, Job};
 use ferro_ep::reference::table::Table;
 use ferro_ep::reference::{fp8, sum};
-
-pub const FUSED_SCALES: ScaleFormat = ScaleFormat::F32;
 
 /// Rows, and their scales if they have any.
 pub struct Scaled<T> {
@@ -50,7 +48,9 @@ impl Workload {
     pub fn new(job: &Job, case: &Case, rank: usize, domains: &[usize]) -> Self {
         let (placement, tokens) = (&case.placement, case.placement.routes.tokens());
         let dtype = match case.payload {
-            Payload::Bf16 | Payload::Fp8Fused => DType::Bf16,
+            Payload::Bf16 | Payload::Fp8Fused | Payload::Mxfp8Fused | Payload::Nvfp4Fused => {
+                DType::Bf16
+            }
             Payload::Fp16 => DType::F16,
             Payload::Fp32 => DType::F32,
             Payload::Fp8 => DType::U8,
@@ -72,14 +72,14 @@ impl Workload {
         });
         let own = |tables: &Vec<Table>| tables[rank].clone();
         let input = Scaled { data: own(&data), scales: scales.as_ref().map(own) };
-        if case.payload == Payload::Fp8Fused {
-            let sent = data.iter().map(|table| fp8::quantized(table, FUSED_SCALES)).unzip();
+        if let Some(format) = case.payload.fused() {
+            let sent = data.iter().map(|table| fp8::quantized(table, format)).unzip();
             (data, scales) = (sent.0, Some(sent.1));
         }
         let received = |sent| placement.dispatched(rank, sent);
         let expected = Scaled { data: received(data), scales: scales.map(received) };
         let back = (case.op == Op::RoundTrip).then(|| {
-            let payload = if case.payload.is_fp8() { Payload::Bf16 } else { case.payload };
+            let payload = if case.payload.is_quantized() { Payload::Bf16 } else { case.payload };
             Box::new(Self::new(
                 job,
                 &Case { op: Op::Combine, payload, ..case.clone() },
@@ -97,7 +97,7 @@ impl Workload {
 
     /// The expected output is kept if it costs more to compute again than to read.
     pub fn stored_bytes(&self) -> usize {
-        let is_costly = self.case.op == Op::Combine || self.case.payload == Payload::Fp8Fused;
+        let is_costly = self.case.op == Op::Combine || self.case.payload.fused().is_some();
         if is_costly { self.expected.bytes() } else { 0 }
     }
 

@@ -6,11 +6,11 @@ use ferro_ep::{Buffer, DType};
 
 use super::prepared::Call;
 use super::step::{Payload, Step, Weighting};
-use ferro_ep::reference::fp8;
 use ferro_ep::reference::noise::Seed;
 use ferro_ep::reference::placement::{Layout, Placement, Row, Target};
 use ferro_ep::reference::sum::{self, Recipe};
 use ferro_ep::reference::table::{POISON, Table, decode, encode};
+use ferro_ep::reference::{fp8, microscaled};
 
 /// One rank's tensors.
 pub struct Tables {
@@ -50,7 +50,11 @@ impl Tables {
         };
         let (sent, sent_scales) = match step.payload {
             Payload::Quantized { format, .. } => {
-                let (data, scales) = inputs.iter().map(|rows| fp8::quantized(rows, format)).unzip();
+                let quantized = |rows| match step.global_scale {
+                    Some(scale) => microscaled::nvfp4(rows, scale),
+                    None => fp8::quantized(rows, format),
+                };
+                let (data, scales) = inputs.iter().map(quantized).unzip();
                 (data, Some(scales))
             }
             _ => (inputs.clone(), scales.clone()),
@@ -71,6 +75,7 @@ impl Tables {
             },
             unsummed: travels_unsummed(step),
             in_rank_order: step.in_rank_order,
+            as_fp8: step.as_fp8,
             biases: biases.clone(),
             domains: buffer.domains().to_vec(),
         };
@@ -119,7 +124,10 @@ pub fn crossing_bytes(
     call: Call,
     domains: Option<&[usize]>,
 ) -> usize {
-    let float_row = tables.combined.row_bytes();
+    let float_row = match step.as_fp8 && call == Call::Combine {
+        true => step.hidden + step.hidden.div_ceil(512) * 16,
+        false => tables.combined.row_bytes(),
+    };
     let rows =
         domains.map_or_else(|| placement.remote_rows(), |domains| placement.crossing_rows(domains));
     match call {

@@ -1,6 +1,6 @@
 //! Tensors between guard bytes, which hold `POISON` unless a call writes out of bounds.
 
-use ferro_ep::{Backend, DType, View, ViewMut};
+use ferro_ep::{Backend, DType, Output, View, ViewMut};
 
 use super::fixture::{Arena, RankFixture};
 use super::pinned;
@@ -22,6 +22,8 @@ pub enum Strides {
     Spaced,
     /// Column-major within each expert of this capacity.
     ByExpert(usize),
+    /// In tiles, which start anew with each expert if they have this capacity.
+    Tiled(Option<usize>),
 }
 
 pub struct Guarded {
@@ -31,6 +33,7 @@ pub struct Guarded {
     offset: usize,
     strides: [usize; 2],
     capacity: Option<usize>,
+    is_tiled: bool,
     backend: Backend,
     initial: Table,
 }
@@ -46,23 +49,30 @@ impl Guarded {
     ) -> Self {
         let (columns, size) = (contents.columns, contents.dtype.size());
         let guard = contents.row_bytes().next_multiple_of(GUARD_BYTES);
-        let capacity = if let Strides::ByExpert(rows) = strides { Some(rows) } else { None };
+        let (capacity, is_tiled) = match strides {
+            Strides::ByExpert(rows) => (Some(rows), false),
+            Strides::Tiled(capacity) => (capacity, true),
+            _ => (None, false),
+        };
         let rows = capacity.map_or(rows, |capacity| rows / capacity * capacity);
         let (offset, strides) = match strides {
             Strides::ByExpert(capacity) => (guard, [1, capacity]),
-            Strides::Dense => (guard, [columns, 1]),
+            Strides::Dense | Strides::Tiled(_) => (guard, [columns, 1]),
             Strides::Misaligned => (guard + size, [columns, 1]),
             Strides::ColumnMajor => (guard, [1, (rows + 1).next_multiple_of(4)]),
             Strides::Spaced => (guard, [2 * columns + 3, 2]),
         };
-        let bytes =
-            offset + (rows * strides[0].max(columns)).max(columns * strides[1]) * size + guard;
+        let stored_rows = if is_tiled { tiled_rows(rows, capacity) } else { rows };
+        let bytes = offset
+            + (stored_rows * strides[0].max(columns)).max(columns * strides[1]) * size
+            + guard;
         let tensor = Self {
             start: fixture.cut(arena, bytes),
             bytes,
             offset,
             strides,
             capacity,
+            is_tiled,
             backend: fixture.buffer.backend(),
             initial: extended(contents, rows),
         };
@@ -86,6 +96,9 @@ impl Guarded {
     pub fn view(&self) -> View<'_> {
         let (address, table) = (self.start + self.offset as u64, &self.initial);
         let (shape, strides) = match self.capacity {
+            _ if self.is_tiled => {
+                ([tiled_rows(table.rows, self.capacity), table.columns], self.strides)
+            }
             Some(capacity) => ([table.rows / capacity * table.columns, capacity], [capacity, 1]),
             None => (table.shape(), self.strides),
         };
@@ -93,8 +106,14 @@ impl Guarded {
         unsafe { View::from_raw(address, table.dtype, shape, strides, self.backend) }
     }
 
-    pub fn is_by_expert(&self) -> bool {
-        self.capacity.is_some()
+    /// An output of `rows`, whose scales these are.
+    pub fn as_scales_of<'a>(&'a mut self, rows: ViewMut<'a>) -> Output<'a> {
+        let scaled = match self.capacity {
+            _ if self.is_tiled => Output::scaled_in_tiles,
+            Some(_) => Output::scaled_by_expert,
+            None => Output::scaled,
+        };
+        scaled(rows, self.view_mut())
     }
 
     pub fn view_mut(&mut self) -> ViewMut<'_> {
@@ -150,11 +169,16 @@ impl Guarded {
     /// The byte ranges of the elements, in row-major order.
     fn runs(&self) -> impl Iterator<Item = std::ops::Range<usize>> {
         let (size, columns) = (self.initial.dtype.size(), self.initial.columns);
-        let run = if self.strides[1] == 1 { columns } else { 1 };
+        let run = if self.strides[1] == 1 && !self.is_tiled { columns } else { 1 };
         (0..self.initial.rows * columns).step_by(run).map(move |index| {
             let (row, group_rows) = (index / columns, self.capacity.unwrap_or(usize::MAX));
             let row_start = (row - row % group_rows) * columns + row % group_rows * self.strides[0];
-            let element = row_start + index % columns * self.strides[1];
+            let mut element = row_start + index % columns * self.strides[1];
+            if self.is_tiled {
+                let row = tiled_rows(row - row % group_rows, self.capacity) + row % group_rows;
+                let tile = row / 128 * (columns / 4) + index % columns / 4;
+                element = tile * 512 + row % 32 * 16 + row % 128 / 32 * 4 + index % 4;
+            }
             self.offset + element * size..self.offset + (element + run) * size
         })
     }
@@ -167,6 +191,14 @@ impl Guarded {
         for run in self.runs() {
             image[run.clone()].copy_from_slice(remaining.split_off(..run.len()).unwrap());
         }
+    }
+}
+
+/// The rows of the tiles that hold so many, which are whole experts if those have a `capacity`.
+fn tiled_rows(rows: usize, capacity: Option<usize>) -> usize {
+    match capacity {
+        Some(capacity) => rows / capacity * capacity.next_multiple_of(128),
+        None => rows.next_multiple_of(128),
     }
 }
 

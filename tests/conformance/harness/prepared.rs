@@ -3,7 +3,7 @@
 use std::mem;
 use std::sync::Arc;
 
-use ferro_ep::{Buffer, DType, Input, Output, Pending, Plan, Routing, Sum};
+use ferro_ep::{Buffer, DType, Input, Pending, Plan, Routing, Sum};
 
 use super::expected::{self, Tables};
 use super::fixture::{Arena, Mark, RankFixture};
@@ -35,6 +35,7 @@ pub struct Prepared {
     weights: Guarded,
     pub tokens: Guarded,
     token_scales: Option<Guarded>,
+    global_scale: Option<Guarded>,
     pub received: Guarded,
     received_scales: Option<Guarded>,
 
@@ -42,6 +43,8 @@ pub struct Prepared {
     call_weights: Guarded,
     biases: Vec<Guarded>,
     pub combined: Guarded,
+    /// The counters and the rows of a block, if combine is to await its rows. The threshold is 2.
+    pub row_counters: Option<(Guarded, usize)>,
 
     grad_output: Guarded,
     grad_rows: Guarded,
@@ -98,7 +101,11 @@ impl Prepared {
         .map(|table| Guarded::new(fixture, row_arena, Strides::Dense, rows, table));
         let received_scales = (tables.received_scales.as_ref())
             .map(|scales| Guarded::new(fixture, scale_arena, to, rows, &blank(scales)));
+        let global_scale = (step.global_scale)
+            .map(|scale| Guarded::input(fixture, token_arena, &Table::from_values(vec![scale], 1)));
         Self {
+            global_scale,
+            row_counters: None,
             step: step.clone(),
             placement,
             plan,
@@ -217,12 +224,9 @@ impl Prepared {
             (_, Some(scales)) => Input::scaled(self.tokens.view(), scales.view()),
             (_, None) => self.tokens.view().into(),
         };
+        let input = self.global_scale.iter().fold(input, |input, it| input.global_scale(it.view()));
         let output = match &mut self.received_scales {
-            Some(scales) => {
-                let scaled =
-                    if scales.is_by_expert() { Output::scaled_by_expert } else { Output::scaled };
-                scaled(self.received.view_mut(), scales.view_mut())
-            }
+            Some(scales) => scales.as_scales_of(self.received.view_mut()),
             None => self.received.view_mut().into(),
         };
         let mut sum = Sum::new(self.expert_rows.view());
@@ -236,6 +240,12 @@ impl Prepared {
         }
         if self.step.in_rank_order {
             sum = sum.in_rank_order();
+        }
+        if self.step.as_fp8 {
+            sum = sum.as_fp8();
+        }
+        if let Some((counters, block_rows)) = &self.row_counters {
+            sum = sum.when_produced(counters.view(), *block_rows, 2);
         }
         sum = self.biases.iter().fold(sum, |sum, bias| sum.bias(bias.view()));
 

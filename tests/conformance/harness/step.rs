@@ -80,7 +80,10 @@ pub struct Step {
     pub weighting: Weighting,
     pub unsummed: bool,
     pub in_rank_order: bool,
+    pub as_fp8: bool,
     pub biases: usize,
+    /// For `ScaleFormat::Nvfp4`.
+    pub global_scale: Option<f32>,
     pub token_arenas: Vec<Arena>,
     pub row_arenas: Vec<Arena>,
     /// By default, received scales lie where their rows do.
@@ -108,7 +111,9 @@ impl Default for Step {
             weighting: Weighting::OfPlan,
             unsummed: false,
             in_rank_order: false,
+            as_fp8: false,
             biases: 0,
+            global_scale: None,
             token_arenas: vec![Arena::Ordinary],
             row_arenas: vec![Arena::Shared],
             scale_arenas: None,

@@ -320,8 +320,7 @@ impl<'a> Context<'a> {
     }
 
     /// Adds to one of the window's counters of bytes.
-    pub(super) fn count_bytes(&self, counter: usize) {
-        let bytes = row_bytes(self.call) + scale_bytes(self.call);
+    pub(super) fn count_bytes(&self, counter: usize, bytes: usize) {
         self.own.own_word(counter, 0).fetch_add(bytes as u64, Relaxed);
     }
 }
@@ -353,6 +352,11 @@ impl<'a> Frame<'a> {
 
     pub(super) fn row(&self, token: usize) -> Span<'a> {
         self.cell(token).row(0, row_bytes(self.call))
+    }
+
+    /// In a combine's reply.
+    pub(super) fn sum(&self, token: usize) -> Span<'a> {
+        self.cell(token).row(0, self.call.addend_bytes())
     }
 
     pub(super) fn scales(&self, token: usize) -> Span<'a> {

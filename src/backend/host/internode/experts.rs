@@ -7,7 +7,7 @@ use super::wait::Outcome;
 use crate::backend::host::codec::{self, Addend, Writer};
 use crate::backend::host::combine::CombineRule;
 use crate::backend::host::dispatch::has_row;
-use crate::backend::host::tensors::{Row, scale_bytes};
+use crate::backend::host::tensors::{Row, row_bytes, scale_bytes};
 use crate::backend::host::window::{REMOTE_BYTES, has_reached};
 use crate::kernel_args::{Fault, Operation, RecvEntry, SendSlot};
 use crate::protocol::span::Span;
@@ -131,7 +131,7 @@ impl Context<'_> {
     /// Counts a row that this rank has read from the forwarder's window, or written there.
     fn count_row(&self, group: &Group<'_>) {
         if group.inlet.forwarder != self.me {
-            self.count_bytes(REMOTE_BYTES);
+            self.count_bytes(REMOTE_BYTES, row_bytes(self.call) + scale_bytes(self.call));
         }
     }
 }

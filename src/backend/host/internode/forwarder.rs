@@ -2,8 +2,8 @@
 
 use super::context::{Context, Frame, Reply};
 use super::wait::Outcome;
-use crate::backend::host::codec::{self, Addend, Writer};
-use crate::backend::host::combine::CombineRule;
+use crate::backend::host::codec::Addend;
+use crate::backend::host::combine::{CombineRule, sum_for_source};
 use crate::backend::host::window::{NETWORK_BYTES, has_reached};
 use crate::kernel_args::{COUNTER_REPLIES, COUNTER_REQUESTS};
 
@@ -66,9 +66,9 @@ impl Context<'_> {
                 weight: slot.weight,
             });
             let addends: Vec<_> = addends.collect();
-            codec::sum(self.call.scalar, &addends, reply.row(token), &Writer::CACHED);
+            sum_for_source(self.call, &addends, reply.sum(token));
             if source != self.me {
-                self.count_bytes(NETWORK_BYTES);
+                self.count_bytes(NETWORK_BYTES, self.call.addend_bytes());
             }
         }
     }

@@ -2,8 +2,8 @@
 
 use super::context::{Context, Frame, Inlet, Reply};
 use super::wait::Outcome;
-use crate::backend::host::codec::{self, Addend, Writer};
-use crate::backend::host::combine::CombineRule;
+use crate::backend::host::codec::{Addend, Writer};
+use crate::backend::host::combine::{CombineRule, sum_at_source};
 use crate::backend::host::comm::has;
 use crate::backend::host::tensors::{Row, row_bytes, scale_bytes};
 use crate::backend::host::window::NETWORK_BYTES;
@@ -42,13 +42,7 @@ impl<'a> Context<'a> {
         let sends_rows = self.reply != Reply::Sums && bytes[0] > 0;
         let mut quantized = (call.quantize != Quantize::Off).then(|| bytes.map(|n| vec![0; n]));
         if let Some([values, scales]) = &mut quantized {
-            codec::quantize(
-                call.scalar,
-                call.quantize,
-                own.tokens.row(token).bytes,
-                values,
-                scales,
-            );
+            own.quantize(token, values, scales);
         }
         for domain in self.domains_of(token) {
             let frame = self.sent_frame(domain, chunk);
@@ -71,7 +65,7 @@ impl<'a> Context<'a> {
                 }
             }
             if domain != self.domain_of(self.me) {
-                self.count_bytes(NETWORK_BYTES);
+                self.count_bytes(NETWORK_BYTES, bytes[0] + bytes[1]);
             }
         }
     }
@@ -106,12 +100,10 @@ impl<'a> Context<'a> {
     }
 
     fn sum_domains(&self, chunk: usize, in_chunk: usize, token: usize, writer: &Writer) {
-        let biases = self.own.biases.iter().filter(|bias| !bias.is_empty());
-        let sums = self.domains_of(token).into_iter();
-        let rows = (biases.map(|bias| bias.row(token).bytes))
-            .chain(sums.map(|domain| self.sent_frame(domain, chunk).row(in_chunk)));
-        let addends: Vec<_> = rows.map(|row| Addend { row, weight: 1.0 }).collect();
-        codec::sum(self.call.scalar, &addends, self.own.tokens.row(token).bytes, writer);
+        let sum =
+            |domain| Addend { row: self.sent_frame(domain, chunk).sum(in_chunk), weight: 1.0 };
+        let mut addends = self.domains_of(token).into_iter().map(sum).collect();
+        sum_at_source(self.own, token, &mut addends, writer);
     }
 
     fn take_values(&self, chunk: usize, in_chunk: usize, token: usize) {

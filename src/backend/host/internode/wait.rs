@@ -126,7 +126,7 @@ impl Context<'_> {
     pub(super) fn has_entered(&self, rank: usize) -> bool {
         let epoch = match self.is_mapped(rank) {
             true => self.state(self.me, ENTERED, rank),
-            false => self.region.at(rank * size_of::<Entered>()).atomic(0),
+            false => self.region.at::<u64>(rank * size_of::<Entered>()).atomic(0),
         };
         has_reached(epoch, self.check.epoch)
     }
