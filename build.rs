@@ -30,6 +30,8 @@ type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 fn main() {
     if let Err(error) = build() {
         println!("cargo::error={error}");
+        // Only then does cargo show this script's stderr, where the compiler has given its reasons.
+        process::exit(1);
     }
 }
 

@@ -66,6 +66,8 @@ pub use buffer::{Buffer, Destination, Pending, Region};
 #[doc(hidden)]
 pub use buffer::{DeepEpTables, PlanCopies, WireMark};
 pub use cudarc;
+#[doc(hidden)]
+pub use error::ErrorKind;
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
 #[doc(hidden)]

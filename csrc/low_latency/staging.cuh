@@ -15,10 +15,15 @@ struct Staging {
   const Call& call;
   const LowLatencyCtx& ctx;
 
+  struct Token {
+    uint32_t number;
+    GivenId id;  // see `pushed_id`
+  };
+
   FERRO_DEVICE void send_bytes(uint32_t tile, Range tokens) const {
     constexpr uint32_t kVectors = LL_TILE_BYTES / kWarpBytes;
-    each_token<kVectors, false>(tile, tokens, [&](uint4(&vectors)[kVectors], auto to_cells) {
-      to_cells([&](uint64_t cell) {
+    each_token<kVectors, false>(tile, tokens, [&](uint4(&vectors)[kVectors], Token token) {
+      each_cell(token, [&](uint64_t cell) {
 #pragma unroll
         for (uint32_t v = 0; v < kVectors; ++v) {
           const uint32_t offset = vector_offset<kVectors>(tile, v);
@@ -39,16 +44,14 @@ struct Staging {
                   [&](auto mask) { scale_mask = mask, scale_size = sizeof mask; });
     }
     const uint32_t scale_offset = row_bytes + block * scale_size;
-    each_token_widened<kScalar>(
-        tile, tokens, [&](LaneChannels input, bool is_inside, auto to_cells) {
-          const Fp8 output(input, call.quantize);
-          to_cells([&](uint64_t cell) {
-            if (is_inside) remote::store_vector(row_at(cell, index, kVectorBytes), output.bytes);
-            if (scale_size == 4) remote::store(cell + scale_offset, output.scale);
-            if (scale_size == 1)
-              remote::store(cell + scale_offset, uint8_t(output.scale & scale_mask));
-          });
-        });
+    each_token_widened<kScalar>(tile, tokens, [&](LaneChannels input, bool is_inside, Token token) {
+      const Fp8 output(input, call.quantize);
+      each_cell(token, [&](uint64_t cell) {
+        if (is_inside) remote::store_vector(row_at(cell, index, kVectorBytes), output.bytes);
+        if (scale_size == 4) remote::store(cell + scale_offset, output.scale);
+        if (scale_size == 1) remote::store(cell + scale_offset, uint8_t(output.scale & scale_mask));
+      });
+    });
   }
 
   template <Scalar kScalar>
@@ -56,21 +59,19 @@ struct Staging {
     const uint32_t index = tile * 32 + lane();
     const uint32_t scale = Microscaled::stored_scale(call.quantize, index);
     const float global_scale = global_scale_of(call);
-    each_token_widened<kScalar>(
-        tile, tokens, [&](LaneChannels input, bool is_inside, auto to_cells) {
-          const Microscaled output(input, call.quantize, global_scale);
-          to_cells([&](uint64_t cell) {
-            if (!is_inside) return;
-            if (call.quantize == Quantize::Nvfp4) {
-              remote::store(row_at(cell, index, sizeof(uint2)),
-                            uint2{output.bytes.x, output.bytes.y});
-            } else {
-              remote::store_vector(row_at(cell, index, kVectorBytes), output.bytes);
-            }
-            if (scale != kNone)
-              remote::store(cell + field(call, FIELD_ROW_BYTES) + scale, output.scale);
-          });
-        });
+    each_token_widened<kScalar>(tile, tokens, [&](LaneChannels input, bool is_inside, Token token) {
+      const Microscaled output(input, call.quantize, global_scale);
+      each_cell(token, [&](uint64_t cell) {
+        if (!is_inside) return;
+        if (call.quantize == Quantize::Nvfp4) {
+          remote::store(row_at(cell, index, sizeof(uint2)), uint2{output.bytes.x, output.bytes.y});
+        } else {
+          remote::store_vector(row_at(cell, index, kVectorBytes), output.bytes);
+        }
+        if (scale != kNone)
+          remote::store(cell + field(call, FIELD_ROW_BYTES) + scale, output.scale);
+      });
+    });
   }
 
   // A token's scales follow its row directly.
@@ -86,7 +87,7 @@ struct Staging {
 #pragma unroll 1
       for (uint32_t i = lane(); i - lane() < count; i += 64) {
         const Unit low = unit(i), high = unit(i + 32);
-        each_cell(token, id, [&](uint64_t cell) {
+        each_cell({token, id}, [&](uint64_t cell) {
           const uint64_t to = row_at(cell + field(call, FIELD_ROW_BYTES), i, sizeof zero);
           if (i < count) remote::store(to, low);
           if (i + 32 < count) remote::store(to + 32 * sizeof zero, high);
@@ -102,7 +103,7 @@ struct Staging {
     return (tile * kVectors + v) * kWarpBytes + lane() * kVectorBytes;
   }
 
-  // Calls `use(vectors, to_cells)` with one tile of each token. `to_cells` is `each_cell` for it.
+  // Calls `use(vectors, token)` with one tile of each token.
   template <uint32_t kVectors, bool kNeighbours, class Use>
   FERRO_DEVICE void each_token(uint32_t tile, Range tokens, Use use) const {
     uint64_t from = row_at(call.tokens, tokens.first, call.token_bytes);
@@ -117,22 +118,22 @@ struct Staging {
     GivenId id = pushed_id(tokens.first);
     cp_async_pipeline<kVectors, kNeighbours>(
         warp_memory<uint4>(), tokens.end - tokens.first, request, [&](uint4(&vectors)[kVectors]) {
-          use(vectors, [&](auto visit) { each_cell(tokens.first, id, visit); });
+          use(vectors, Token{tokens.first, id});
           if (++tokens.first < tokens.end && call.ll_schedule.pushes) id = pushed_id(tokens.first);
         });
   }
 
-  // The same with `use(channels, is_inside, to_cells)`.
+  // The same with `use(channels, is_inside, token)`.
   template <Scalar kScalar, class Use>
   FERRO_DEVICE void each_token_widened(uint32_t tile, Range tokens, Use use) const {
     constexpr uint32_t kVectors = kLaneVectors<kScalar>;
     const bool is_inside = (tile * 32 + lane()) * kVectors * kVectorBytes < call.token_bytes;
-    each_token<kVectors, true>(tile, tokens, [&](uint4(&vectors)[kVectors], auto to_cells) {
+    each_token<kVectors, true>(tile, tokens, [&](uint4(&vectors)[kVectors], Token token) {
 #pragma unroll
       for (uint32_t v = 0; v < kVectors; ++v) {
         if (!is_inside) vectors[v] = {};
       }
-      use(LaneChannels::widen<kScalar>(vectors), is_inside, to_cells);
+      use(LaneChannels::widen<kScalar>(vectors), is_inside, token);
     });
   }
 
@@ -144,12 +145,13 @@ struct Staging {
 
   // The whole warp visits the address of each cell that must get the token.
   template <class Visit>
-  FERRO_DEVICE void each_cell(uint32_t token, GivenId id, Visit visit) const {
+  FERRO_DEVICE void each_cell(Token token, Visit visit) const {
+    const auto [number, id] = token;
     if (ballot(ctx.is_poisoned())) return;
-    if (!call.ll_schedule.pushes) return visit(call.window + ctx.token_cell(token));
+    if (!call.ll_schedule.pushes) return visit(call.window + ctx.token_cell(number));
     const bool is_routed = id.value() < call.plan.experts;
     const Peer peer = ctx.peer(is_routed ? ExpertMap(call).owner(id.value()) : 0);
-    const uint64_t lane_cell = peer.address(ctx.pushed_cell(call.rank, token));
+    const uint64_t lane_cell = peer.address(ctx.pushed_cell(call.rank, number));
 #pragma unroll 1
     for (uint32_t lanes = ballot(is_routed && peer.is_mapped()); lanes;) {
       const uint64_t cell = shfl_from(lowest(lanes), lane_cell);

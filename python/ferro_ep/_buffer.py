@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import datetime
-from collections.abc import Iterable
+import functools
 from contextlib import AbstractContextManager
 from typing import Literal, TypeAlias
 
@@ -14,7 +14,6 @@ from torch.compiler import is_compiling
 from ferro_ep import _autograd, _calls, _native, _operators, _overflow, _pending, _torch_compat
 from ferro_ep._calls import EXACT
 from ferro_ep._engine import (
-    OnePerRank,
     Settings,
     Shape,
     as_size,
@@ -23,10 +22,11 @@ from ferro_ep._engine import (
     resolve_device,
 )
 from ferro_ep._group import AnyGroup, Group
+from ferro_ep._membership import Member
 from ferro_ep._pending import Pending
 from ferro_ep._plan import Plan
 from ferro_ep._shared_memory import AllocatingInHeap
-from ferro_ep._tensors import local, matrix_shape, refuse_transforms
+from ferro_ep._tensors import as_global_scale, local, matrix_shape, refuse_transforms
 from ferro_ep._torch_compat import in_func_transform, is_plain_eager, is_traced
 from ferro_ep.errors import InvalidArgumentError
 
@@ -42,8 +42,16 @@ _NO_GRADIENT = (
     "quantized rows have no gradient; pass x.detach(), and give x its gradient through "
     "plan.placeholder(x)"
 )
+_ONLY_FOR_INFERENCE = (
+    "as_fp8 and when_produced have no gradient and cannot be traced; "
+    "use them in eager mode, under torch.no_grad()"
+)
 
-ScaleFormat: TypeAlias = Literal["float32", "power_of_two", "ue8m0"]
+ScaleFormat: TypeAlias = Literal["float32", "power_of_two", "ue8m0", "mxfp8", "nvfp4"]
+# The counters, the rows of a block, and the threshold.
+Produced: TypeAlias = tuple[Tensor, int, int]
+# The last arguments of `_calls.dispatch_fp8`.
+_Scaling: TypeAlias = tuple[str, Tensor | None, Tensor | None, bool]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +71,7 @@ class Counters:
     network_bytes: int
 
 
-class Buffer(OnePerRank):
+class Buffer(Member):
     """One rank's end of an expert group.
 
     Creating and closing it, dispatch, combine and their backward passes are collective: all ranks
@@ -91,6 +99,9 @@ class Buffer(OnePerRank):
         network: What carries rows between NVLink domains. By default the variable
             `FERRO_EP_NETWORK` says, or else "auto" takes the best that works.
         mask_missing: Masks a rank that misses the deadline, and carries on. Latency mode only.
+        join: `(rank, ranks)` makes this process that rank of so many. The group's other ranks call
+            `regroup` or `resume` on the buffer that they have, whose settings must be the same.
+            If all give `join`, they create a buffer whose other ranks are absent, and masked.
     """
 
     def __init__(
@@ -115,6 +126,7 @@ class Buffer(OnePerRank):
         handle: Literal["fabric", "fd", "legacy"] | None = None,
         network: Literal["auto", "libfabric", "verbs", "group"] | None = None,
         mask_missing: bool = False,
+        join: tuple[int, int] | None = None,
     ) -> None:
         ranks = Group(group)
         with refusing_together(ranks, timeout):
@@ -126,6 +138,7 @@ class Buffer(OnePerRank):
             alignment = as_size("expert_alignment", expert_alignment)
             shape = Shape(experts, topk, layout == "expert_major", alignment)
             max_rows = None if max_rows is None else as_size("max_rows", max_rows)
+            place = None if join is None else _place(join)
         default_heap = _HEAP_OUTPUTS * max_tokens * topk * hidden * 2
         settings = Settings(
             *(max_tokens, hidden, topk, mode),
@@ -140,7 +153,7 @@ class Buffer(OnePerRank):
             network=network,
             mask_missing=bool(mask_missing),
         )
-        self._engine, self._group = open_engine(ranks, device, settings, shape)
+        super().__init__(*open_engine(ranks, device, settings, shape, place))
         self._device, self._shape, self._max_tokens = device, shape, max_tokens
         # The backward pass finds the padding by the tables, and no version counts NumPy's writes.
         self._copies_tables = device.type == "cpu" and shape.alignment > 1
@@ -244,16 +257,23 @@ class Buffer(OnePerRank):
         scale_format: ScaleFormat = "float32",
         scales: Tensor | None = None,
         exact: bool = False,
+        global_scale: Tensor | None = None,
+        tiled: bool = False,
     ) -> tuple[Tensor, Tensor, Plan]:
         """`dispatch` of rows with scales. For the gradient of `x`, see `Plan.placeholder`.
 
         Args:
-            scale_format: How `x` is quantized to e4m3 on the way, with a scale for each 128
-                channels. "ue8m0" packs four scales to an int32.
+            scale_format: How `x` is quantized on the way. The first three give e4m3 with a scale
+                for each 128 channels, and "ue8m0" packs four of those to an int32. "mxfp8" gives
+                e4m3 with an e8m0 scale for each 32. "nvfp4" gives two e2m1 values to a uint8, with
+                an e4m3 scale for each 16.
             scales: `[tokens, any]`, if `x` is quantized already, to MXFP8 for example. Both then
                 arrive bit for bit, and `scale_format` has no effect.
             exact: Without `max_rows`, waits for the row count as `dispatch` does. By default the
                 output then has room for the worst case.
+            global_scale: One float by which "nvfp4" multiplies `x` first. By default 1.
+            tiled: Returns one-byte scales in the tiles of 128 rows and 4 columns that cuBLAS and
+                CUTLASS take. Their rows are rounded up to whole tiles.
 
         Returns:
             The rows, their scales, and the plan.
@@ -265,8 +285,9 @@ class Buffer(OnePerRank):
             x, topk_idx, weights, needs_operator = _unwrap(x, topk_idx, weights)
         if x.requires_grad and is_grad_enabled():
             raise InvalidArgumentError(_NO_GRADIENT)
-        if needs_operator or exact or scales is not None:
-            return self._dispatch_scaled(x, topk_idx, weights, str(scale_format), scales, exact)
+        if needs_operator or exact or scales is not None or global_scale is not None or tiled:
+            scaling = _scaling(scale_format, scales, global_scale, tiled)
+            return self._dispatch_scaled(x, topk_idx, weights, scaling, exact)
         # As None, it would switch quantizing off.
         out, scales, routed, _ = _native.dispatch(
             self._layout, x, topk_idx, weights, self._rows, None, str(scale_format)
@@ -276,7 +297,15 @@ class Buffer(OnePerRank):
         assert scales is not None
         return out, scales, plan
 
-    def combine(self, rows: Tensor, plan: Plan, *, weighted: bool = True) -> Tensor:
+    def combine(
+        self,
+        rows: Tensor,
+        plan: Plan,
+        *,
+        weighted: bool = True,
+        as_fp8: bool = False,
+        when_produced: Produced | None = None,
+    ) -> Tensor:
         """Sums each token's rows to `[tokens, hidden]`.
 
         Differentiable in `rows` and in the weights. Only the weights' gradient needs `rows` to be
@@ -287,7 +316,14 @@ class Buffer(OnePerRank):
                 read.
             weighted: Whether to apply the weights, if dispatch had any. Turn it off if the experts
                 have applied `plan.row_weights()`.
+            as_fp8: Halves the bytes that travel, and moves each rank's share of a sum by up to
+                1/16 of itself. For inference.
+            when_produced: `(counters, block_rows, threshold)` lets another stream still write the
+                rows. Each block of rows is read once its element of the int32 `[1, blocks]`
+                counters has reached the threshold. For inference.
         """
+        if as_fp8 or when_produced is not None:
+            return self._combine_for_inference(rows, plan, weighted, as_fp8, when_produced)[0]
         if not isinstance(plan, Plan) or plan._buffer is not self:
             raise InvalidArgumentError(_FOREIGN_PLAN)
         weights = plan._weights if weighted else None
@@ -356,28 +392,48 @@ class Buffer(OnePerRank):
         scale_format: ScaleFormat = "float32",
         scales: Tensor | None = None,
         exact: bool = False,
+        global_scale: Tensor | None = None,
+        tiled: bool = False,
     ) -> Pending[tuple[Tensor, Tensor, Plan]]:
         """Starts `dispatch_fp8`: see `start_dispatch`."""
         x, topk_idx, weights, needs_operator = _unwrap(x, topk_idx, topk_weights)
-        scales = local("scales", scales)
+        scaling = _scaling(scale_format, scales, global_scale, tiled)
+        if x.requires_grad and is_grad_enabled():
+            raise InvalidArgumentError(_NO_GRADIENT)
         if needs_operator or exact or not self._splits():
             start = _pending.in_order if needs_operator else _pending.on_side_stream
             return start(
-                self._device,
-                lambda: self.dispatch_fp8(
-                    x, topk_idx, weights, scale_format=scale_format, scales=scales, exact=exact
-                ),
+                self._device, lambda: self._dispatch_scaled(x, topk_idx, weights, scaling, exact)
             )
-        quantize = str(scale_format) if scales is None else None
+        name, scales, global_scale, tiled = scaling
         out, out_scales, routed, receive = _native.dispatch(
-            self._layout, x, topk_idx, weights, self._rows, scales, quantize, split=True
+            *(self._layout, x, topk_idx, weights, self._rows, scales),
+            quantize=name if scales is None else None,
+            split=True,
+            global_scale=global_scale,
+            tiled=tiled,
         )
         assert out_scales is not None
         plan = self._plan_of(out, routed.memory, x, weights)
         return _pending.split((out, out_scales, plan), receive)
 
-    def start_combine(self, rows: Tensor, plan: Plan, *, weighted: bool = True) -> Pending[Tensor]:
+    def start_combine(
+        self,
+        rows: Tensor,
+        plan: Plan,
+        *,
+        weighted: bool = True,
+        as_fp8: bool = False,
+        when_produced: Produced | None = None,
+    ) -> Pending[Tensor]:
         """Starts `combine`: see `start_dispatch`."""
+        if as_fp8 or when_produced is not None:
+            call = functools.partial(
+                self._combine_for_inference, rows, plan, weighted, as_fp8, when_produced
+            )
+            if self._splits():
+                return _pending.split(*call(split=True))
+            return _pending.on_side_stream(self._device, lambda: call()[0])
         rows = local("rows", rows)
         matrix_shape("rows", rows)
         if _needs_operator(rows):
@@ -387,9 +443,7 @@ class Buffer(OnePerRank):
         plan._check_unchanged(weighted)
         if not self._splits():
             return self._start_combine(_pending.on_side_stream, rows, plan, weighted)
-        routed = plan._routed or _native.Plan(self._layout, plan._memory, plan._tokens)
-        rule: _native._Rule = "weighted" if plan._is_weighted and weighted else "plain"
-        return _pending.split(*_native.combine(routed, rows, rule, split=True))
+        return _pending.split(*self._combine_for_inference(rows, plan, weighted, False, None, True))
 
     def drop_overflow(self, topk_idx: Tensor) -> Tensor:
         """Returns int64 ids with -1 in each slot whose row would lie past its rank's `max_rows`.
@@ -449,68 +503,44 @@ class Buffer(OnePerRank):
             rows if self._trials is None else self._trials.without(rows), waited, remote, network
         )
 
-    def mask(self, rank: int, *, dead: bool = False) -> None:
-        """Carries on without a rank. All others must do so between the same two calls.
-
-        Slots that name its experts are skipped, and weights are not renormalised. `combine` still
-        takes older plans, but no backward pass does. `regroup` takes the rank back.
-
-        Args:
-            dead: Its process has ended, so it is not told, and its memory is never touched again.
-        """
-        (self._engine.mask_dead if dead else self._engine.mask)(as_size("the rank to mask", rank))
-
-    def masked_ranks(self) -> list[int]:
-        """Waits for this rank's calls, and returns the ranks that are masked."""
-        return self._engine.masked_ranks()
-
-    def regroup(self, group: AnyGroup, *, dead: Iterable[int] = ()) -> None:
-        """Starts afresh with all or some of the ranks, even after a timeout or a mismatch.
-
-        Collective over `group`. Its ranks keep their experts, and slots that name the others' are
-        skipped. Earlier plans end. `close` still needs every rank.
-
-        Args:
-            group: The ranks that carry on.
-            dead: Ranks of this buffer whose processes have ended. Their memory, which fabric and
-                legacy handles may have taken with them, is never touched again.
-        """
-        members = Group(group).for_regroup(self._group)
-        for rank in dead:
-            self._engine.mask_dead(as_size("a dead rank", rank))
-        self._engine.regroup(members)
-
-    def close(self) -> None:
-        """Waits for all ranks, then frees the buffer. Its tensors stay valid."""
-        self._engine.close(self._group)
-
-    def __enter__(self) -> "Buffer":
-        return self
-
-    def __exit__(self, error_type: object, *_: object) -> None:
-        # After an error the other ranks may never come, so the buffer is left to the collector.
-        if error_type is None:
-            self.close()
-
     def _dispatch_scaled(
         self,
         x: Tensor,
         topk_idx: Tensor,
         weights: Tensor | None,
-        scale_format: str,
-        scales: Tensor | None,
+        scaling: _Scaling,
         exact: bool,
     ) -> tuple[Tensor, Tensor, Plan]:
-        if scales is not None:
-            scales = local("scales", scales)
-            matrix_shape("scales", scales)
         rows = self._row_count() if exact and not is_traced(x) else self._rows
-        needs_operator = _needs_operator(x, topk_idx, weights, scales)
+        needs_operator = _needs_operator(x, topk_idx, weights, *scaling[1:3])
         out, out_scales, memory = (_operators if needs_operator else _calls).dispatch_fp8(
             *(x, topk_idx, _detached(weights), self._key, rows, self._plan_words),
-            *(scale_format, _detached(scales)),
+            *scaling,
         )
         return out, out_scales, self._plan_of(out, _operators.keep(memory), x, weights)
+
+    def _combine_for_inference(
+        self,
+        rows: Tensor,
+        plan: Plan,
+        weighted: bool,
+        as_fp8: bool,
+        when_produced: Produced | None,
+        split: bool = False,
+    ) -> tuple[Tensor, _native.Pending | None]:
+        if not isinstance(plan, Plan) or plan._buffer is not self:
+            raise InvalidArgumentError(_FOREIGN_PLAN)
+        rows = local("rows", rows)
+        matrix_shape("rows", rows)
+        has_gradient = rows.requires_grad or (weighted and plan._weights is not None)
+        if _needs_operator(rows) or (has_gradient and is_grad_enabled()):
+            raise InvalidArgumentError(_ONLY_FOR_INFERENCE)
+        plan._check_unchanged(weighted)
+        routed = plan._routed or _native.Plan(self._layout, plan._memory, plan._tokens)
+        rule: _native._Rule = "weighted" if plan._is_weighted and weighted else "plain"
+        return _native.combine(
+            routed, rows, rule, split=split, as_fp8=bool(as_fp8), when_produced=when_produced
+        )
 
     def _start_combine(
         self, start: _pending.Start, rows: Tensor, plan: Plan, weighted: bool
@@ -541,6 +571,22 @@ class Buffer(OnePerRank):
         if not self._waits or (self._device.type == "cuda" and _torch_compat.is_capturing()):
             return self._rows
         return EXACT
+
+
+def _place(join: tuple[int, int]) -> tuple[int, int]:
+    if not isinstance(join, tuple | list) or len(join) != 2:
+        raise InvalidArgumentError(f"join is {join!r}; pass a rank and the number of ranks")
+    return as_size("the rank to join as", join[0]), as_size("the number of ranks", join[1])
+
+
+def _scaling(
+    scale_format: str, scales: Tensor | None, global_scale: Tensor | None, tiled: bool
+) -> _Scaling:
+    if scales is not None:
+        scales = local("scales", scales)
+        matrix_shape("scales", scales)
+    global_scale = as_global_scale(local("global_scale", global_scale))
+    return str(scale_format), _detached(scales), _detached(global_scale), bool(tiled)
 
 
 def _unwrap(

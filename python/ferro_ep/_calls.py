@@ -55,16 +55,33 @@ def dispatch_fp8(
     plan_words: int,
     scale_format: str,
     scales: Tensor | None,
+    global_scale: Tensor | None,
+    tiled: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """With `scales`, `x` is quantized already."""
     layout, quantize = _find(key), scale_format if scales is None else None
     if rows != EXACT:
         out, scales, plan, _ = _native.dispatch(
-            layout, x, topk_idx, weights, rows, scales, quantize
+            layout,
+            x,
+            topk_idx,
+            weights,
+            rows,
+            scales,
+            quantize,
+            global_scale=global_scale,
+            tiled=tiled,
         )
     else:
         out, scales, plan = _native.dispatch_exact(
-            layout, x, topk_idx, weights, scales, quantize=quantize
+            layout,
+            x,
+            topk_idx,
+            weights,
+            scales,
+            quantize=quantize,
+            global_scale=global_scale,
+            tiled=tiled,
         )
     assert scales is not None
     return out, scales, plan.memory

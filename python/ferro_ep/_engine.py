@@ -79,11 +79,16 @@ class OnePerRank:
 
 
 def open_engine(
-    group: Group, device: torch.device, settings: Settings, shape: Shape | None = None
+    group: Group,
+    device: torch.device,
+    settings: Settings,
+    shape: Shape | None = None,
+    place: tuple[int, int] | None = None,
 ) -> tuple[_native.Engine, Group]:
     """Collective. Returns the engine, and the group with its device and deadline.
 
     A `shape` that the engine would refuse is refused now, while all ranks can still be told.
+    With a `place`, which is a rank and the number of ranks, the engine joins a buffer.
     """
     with refusing_together(group, settings.timeout):
         settings = dataclasses.replace(
@@ -109,12 +114,12 @@ def open_engine(
             )
         config = _native.Config(settings, device)
         if shape is not None:
-            config.check(shape, group.size)
+            config.check(shape, group.size if place is None else place[1])
     group = group.for_buffer(device, as_seconds(settings.timeout))
     # A mode that recorded set-up, as selective checkpointing does, would expect it to be repeated.
     with without_dispatch_modes():
         release_dropped()
-        engine = _native.Engine(group, config)
+        engine = _native.Engine(group if place is None else group.for_regroup(), config, place)
     for warning in engine.warnings:
         warnings.warn(warning, RuntimeWarning, stacklevel=3)
     return engine, group

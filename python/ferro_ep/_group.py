@@ -65,12 +65,13 @@ class Group:
         group._device, group._timeout = device, timeout
         return group
 
-    def for_regroup(self, own: "Group") -> "Group":
-        """The same ranks, for regrouping the buffer whose group is `own`.
+    def like(self, other: "Group") -> "Group":
+        """The same ranks, with the device and the deadline of `other`."""
+        return self.for_buffer(other._device, other._timeout)
 
-        The deadline is doubled: the others may first spend one waiting for this rank in a call.
-        """
-        return self.for_buffer(own._device, 2 * own._timeout)
+    def for_regroup(self) -> "Group":
+        """Doubles the deadline: the others may first spend one waiting for this rank in a call."""
+        return self.for_buffer(self._device, 2 * self._timeout)
 
     def all_gather(self, value: bytes, call: str = "set-up, close or regroup") -> list[bytes]:
         """Every rank's value, in rank order. All ranks must name the same `call`."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ferro_ep import _calls, _gradients, _native, _overflow
+from ferro_ep._shared_memory import round_up
 from ferro_ep._torch_compat import declare_side_effect, is_traced
 
 
@@ -23,12 +24,17 @@ def _fake_dispatch(
 
 
 def _fake_dispatch_fp8(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    *common, scale_format, scales = arguments
+    *common, scale_format, scales, _, tiled = arguments
     out, memory = _fake_dispatch(*common)
+    rows, hidden = out.shape
+    scale_rows = round_up(rows, _native.TILE_ROWS) if tiled else rows
     if scales is not None:
-        return out, scales.new_empty(out.shape[0], scales.shape[1]), memory
-    dtype, columns = _native.scale_layout(int(out.shape[1]), scale_format)
-    return out.to(torch.float8_e4m3fn), out.new_empty(out.shape[0], columns, dtype=dtype), memory
+        return out, scales.new_empty(scale_rows, scales.shape[1]), memory
+    (dtype, columns), (scale_dtype, scale_columns) = _native.quantized_row(
+        int(hidden), scale_format
+    )
+    scales = out.new_empty(scale_rows, scale_columns, dtype=scale_dtype)
+    return out.new_empty(rows, columns, dtype=dtype), scales, memory
 
 
 def _fake_drop_overflow(topk_idx: Tensor, key: int) -> Tensor:

@@ -128,7 +128,7 @@ class RollCall:
         they run and are not outnumbered: then it may well be this rank that is out of step.
         """
         if not self._works:
-            return self._group.for_regroup(self._group), []
+            return self._group.for_regroup(), []
         self._board.post(_PRESENT, secrets.token_hex().encode())
         try:
             answers = self.read(list(range(self._group.size)), _PRESENT, self._timeout)

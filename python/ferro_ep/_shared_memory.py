@@ -27,6 +27,12 @@ def heap_size(wanted: int) -> int:
     return wanted and max(_LEAST_SEGMENT, round_up(wanted, _GRANULE))
 
 
+def holds_tensors(pool: torch.cuda.MemPool, gpu: int, heap_address: int) -> bool:
+    """Whether the heap holds any, once the work on those that are gone has ended."""
+    torch.cuda.synchronize(gpu)
+    return any(it["address"] == heap_address and it["allocated_size"] for it in pool.snapshot())
+
+
 class AllocatingInHeap:
     """Directs this thread's CUDA allocations to the heap, where that is possible and safe."""
 

@@ -98,3 +98,12 @@ def _fits(found: torch.Size, shape: tuple[int | None, ...]) -> bool:
         if wanted is not None and size != wanted:
             return False
     return len(found) == len(shape)
+
+
+def as_global_scale(scale: Tensor | None) -> Tensor | None:
+    """One element of any shape, as the matrix that the engine reads."""
+    if scale is None:
+        return None
+    if not isinstance(scale, Tensor) or scale.numel() != 1:
+        raise InvalidArgumentError(f"the global scale is {scale!r}; pass a tensor of one element")
+    return scale.view(1, 1)

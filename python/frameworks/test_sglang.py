@@ -14,8 +14,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize
 
 import servers
+from layer import slow_producer
 from ranks import collective
 from servers import EXPERTS, HIDDEN, LIMIT, LOCAL, TOPK
 
@@ -112,6 +114,73 @@ def test_v1(rank, fp8, hooks):
         dispatcher = v1.DeepEPDispatcher(dist.group.WORLD, **SHAPE, **options)
         dispatcher.set_quant_config({"dispatcher_output_dtype": "fp8" if fp8 else "bf16"})
         check_decode_and_prefill(rank, dispatcher, experts, fp8)
+
+
+@contextlib.contextmanager
+def decoding_dispatcher(**quant_config):
+    SERVER.prefills = False
+    with server(SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK=str(LIMIT)):
+        dispatcher = sglang().v1.DeepEPDispatcher(dist.group.WORLD, **SHAPE, return_recv_hook=True)
+        dispatcher.set_quant_config(quant_config)
+        yield dispatcher
+
+
+@pytest.mark.parametrize("per_token", [False, True], ids=["global_scale", "per_token"])
+@collective
+def test_v1_with_nvfp4(rank, per_token):
+    v1, (x, ids, weights) = sglang().v1, servers.batch(rank)
+    global_scale = torch.tensor(24.0, device=rank.device)
+    e2m1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=rank.device)
+
+    def quantize(x):
+        scales, rows = nvfp4_quantize(torch.cat([x, x.new_ones(1, HIDDEN)]), 16, 1 / global_scale)
+        return rows[:-1], scales[:-1].view(torch.uint8), (1 / global_scale).expand(len(x))
+
+    def values(rows, scales):
+        codes = torch.stack([rows & 15, rows >> 4], -1).flatten(-2).long()
+        return torch.cat([e2m1, -e2m1])[codes] * scales.float().repeat_interleave(16, -1)
+
+    config = {"input_global_scale": global_scale, "nvfp4_per_token_activation": per_token}
+    with (
+        mock.patch.object(v1, "_quantize_per_token_nvfp4", quantize),
+        decoding_dispatcher(dispatcher_output_dtype="nvfp4", **config) as dispatcher,
+    ):
+        received = dispatcher.dispatch(x, SimpleNamespace(topk_ids=ids, topk_weights=weights))
+        rows, swizzled, _, _, counts, _, by_row = received
+        rows = rows if per_token else rows.permute(2, 0, 1)
+        scales = swizzled.permute(5, 2, 1, 0, 4, 3).reshape(LOCAL, -1, HIDDEN // 16)
+        rows = values(rows, scales[:, : rows.shape[1]])
+        rows = rows * by_row[..., None] if per_token else rows / global_scale
+        results = servers.on_rows_by_expert(rank, rows, counts)
+        out = dispatcher.combine(v1.DeepEPLLCombineInput(results, ids, weights))
+    rows, scales, _ = quantize(x)
+    sent = values(rows, scales.view(torch.float8_e4m3fn)) / global_scale
+    servers.assert_dense(out, sent, ids, weights)
+
+
+@pytest.mark.parametrize("blackwell", [False, True], ids=["comp_signal", "src_signals"])
+@collective
+def test_v1_with_single_batch_overlap(rank, blackwell):
+    v1, (x, ids, weights), is_cuda = sglang().v1, servers.batch(rank), rank.device.type == "cuda"
+    stream, event = (torch.cuda.Stream(), torch.cuda.Event()) if is_cuda else 2 * [mock.Mock()]
+    signal = torch.zeros(LOCAL * 2, dtype=torch.int32, device=rank.device)
+    overlap = {"overlap": True, "num_sms": 3, "signal": signal, "threshold": 4}
+    with (
+        mock.patch.object(v1, "is_blackwell", lambda: blackwell),
+        contextlib.nullcontext()
+        if is_cuda
+        else mock.patch.object(torch.cuda, "stream", contextlib.nullcontext),
+        decoding_dispatcher(dispatcher_output_dtype="bf16") as dispatcher,
+    ):
+        received = dispatcher.dispatch(x, SimpleNamespace(topk_ids=ids, topk_weights=weights))
+        results = servers.on_rows_by_expert(rank, received.hidden_states, received.masked_m)
+        rows = torch.full_like(results, torch.nan)
+        arguments = SimpleNamespace(stream=stream, wait_event=event, **overlap)
+        dispatcher.set_overlap_args(arguments, {"block_m": 64, "threshold": 4})
+        with slow_producer([(rows, results, signal)], threshold=4):
+            event.record()
+            out = dispatcher.combine(v1.DeepEPLLCombineInput(rows, ids, weights))
+    servers.assert_dense(out, x, ids, weights)
 
 
 @FP8

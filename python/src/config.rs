@@ -47,6 +47,10 @@ impl Shape {
         self.2
     }
 
+    pub(crate) fn expert_capacity(self) -> Option<usize> {
+        self.4
+    }
+
     pub(crate) fn spec(self) -> PlanSpec {
         let Self(experts, topk, expert_major, alignment, capacity, zeroes_padding, common_tokens) =
             self;

@@ -23,6 +23,9 @@ static DROPPED: Mutex<Vec<Remains>> = Mutex::new(Vec::new());
 
 type Remains = (Option<Open>, Option<Arc<Pool>>);
 
+/// A rank, and the number of ranks.
+type Place = (usize, usize);
+
 #[pyclass(frozen, module = "ferro_ep._native")]
 pub(crate) struct Engine {
     open: Lock<Option<Open>>,
@@ -45,11 +48,13 @@ pub(crate) struct Engine {
 
 #[pymethods]
 impl Engine {
+    /// With a `place`, it joins a buffer as [`Buffer::join`] does.
     #[new]
-    fn new(py: Python<'_>, group: Group, config: &Config) -> PyResult<Self> {
+    #[pyo3(signature = (group, config, place=None))]
+    fn new(py: Python<'_>, group: Group, config: &Config, place: Option<Place>) -> PyResult<Self> {
         let tensors = Tensors::new(config.device.bind(py))?;
         let created = py.detach(|| {
-            let (mut buffer, heap_bytes) = create(&group, config)?;
+            let (mut buffer, heap_bytes) = create(&group, config, place)?;
             buffer.set_on_failure(config.on_failure);
             buffer.set_interrupt(|| {
                 Python::attach(|py| py.check_signals().map_err(|signal| defer(py, signal)).is_err())
@@ -80,10 +85,7 @@ impl Engine {
     }
 
     fn close(&self, py: Python<'_>, group: Group) -> PyResult<()> {
-        if self.tensors.gpu.is_some() && torch::is_capturing(py)? {
-            let message = "a buffer cannot be closed during a graph capture; do it afterwards";
-            return Err(invalid(py, message.into()));
-        }
+        self.refuse_in_capture(py, "closed")?;
         let Some(Open { buffer, bad_id, .. }) = self.open.acquire(py)?.take() else {
             return Ok(());
         };
@@ -97,19 +99,23 @@ impl Engine {
     }
 
     /// Lets this engine's calls use the heap of `lender`, which must be closed later. Collective.
+    /// It must be repeated after a rank has joined, whose part of the heap is not yet shared.
     fn borrow_heap(&self, py: Python<'_>, group: Group, lender: Py<Engine>) -> PyResult<()> {
         let (addresses, gpu) = (lender.get().heap.addresses(), lender.get().tensors.gpu);
-        let has_heap = !self.heap.addresses().is_empty() || self.lender.get().is_some();
+        let has_heap = !self.heap.addresses().is_empty()
+            || self.lender.get().is_some_and(|it| !it.is(&lender));
         if has_heap || addresses.is_empty() || gpu != self.tensors.gpu {
             let message = "an engine without a heap can borrow one, on its own device; pass such";
             return Err(invalid(py, message.into()));
         }
         let bytes = (addresses.end - addresses.start) as usize;
         self.on_stream(py, |locked| {
-            // SAFETY: this engine holds the lender, which the package closes after it. The region
-            // stays registered until then.
-            locked
-                .run(|buffer| unsafe { buffer.register(&group, addresses.start, bytes) }.map(drop))
+            locked.run(|buffer| {
+                buffer.regions().into_iter().try_for_each(|it| buffer.unregister(&group, it))?;
+                // SAFETY: this engine holds the lender, which the package closes after
+                // it. The region stays registered until then.
+                unsafe { buffer.register(&group, addresses.start, bytes) }.map(drop)
+            })
         })?;
         self.lender.get_or_init(|| lender);
         Ok(())
@@ -134,8 +140,12 @@ impl Engine {
         self.off_stream(py, |locked| locked.raise_bad_id())
     }
 
-    fn set_sms(&self, py: Python<'_>, sms: usize) -> PyResult<()> {
-        self.off_stream(py, |locked| Ok(locked.open.buffer.set_sms(sms))).map(drop)
+    /// Returns the budget that it replaces, on a GPU.
+    fn set_sms(&self, py: Python<'_>, sms: usize) -> PyResult<Option<usize>> {
+        self.off_stream(py, |locked| {
+            let before = locked.open.buffer.sms();
+            Ok(locked.open.buffer.set_sms(sms).and(before))
+        })
     }
 
     /// Rows by expert, seconds by rank, remote bytes and network bytes.
@@ -167,6 +177,38 @@ impl Engine {
             locked.open.bad_id = None;
             locked.run(|buffer| buffer.regroup(&group))
         })
+    }
+
+    fn absent_ranks(&self, py: Python<'_>) -> PyResult<Vec<usize>> {
+        self.off_stream(py, |locked| Ok(locked.open.buffer.absent_ranks()))
+    }
+
+    fn suspend(&self, py: Python<'_>, group: Group) -> PyResult<()> {
+        self.refuse_in_capture(py, "suspended")?;
+        self.on_stream(py, |locked| {
+            let pool = self.heap.pool();
+            let unused_bytes = pool.as_ref().map_or(Ok(0), |pool| pool.block_if_unused(py))?;
+            // SAFETY: no tensor lies in those bytes, and the pool hands out none while it is blocked.
+            let outcome =
+                locked.run(|buffer| unsafe { buffer.suspend_despite(&group, unused_bytes) });
+            pool.inspect(|pool| pool.set_blocked(locked.open.buffer.is_suspended()));
+            outcome
+        })
+    }
+
+    fn resume(&self, py: Python<'_>, group: Group) -> PyResult<()> {
+        self.refuse_in_capture(py, "resumed")?;
+        self.on_stream(py, |locked| {
+            locked.open.bad_id = None;
+            locked.run(|buffer| buffer.resume(&group))?;
+            self.heap.pool().inspect(|pool| pool.set_blocked(false));
+            Ok(())
+        })
+    }
+
+    #[getter]
+    fn is_suspended(&self, py: Python<'_>) -> PyResult<bool> {
+        self.off_stream(py, |locked| Ok(locked.open.buffer.is_suspended()))
     }
 
     /// An ordinary tensor.
@@ -202,6 +244,15 @@ impl Engine {
 }
 
 impl Engine {
+    fn refuse_in_capture(&self, py: Python<'_>, action: &str) -> PyResult<()> {
+        if self.tensors.gpu.is_none() || !torch::is_capturing(py)? {
+            return Ok(());
+        }
+        let message =
+            format!("a buffer cannot be {action} during a graph capture; do it afterwards");
+        Err(invalid(py, message))
+    }
+
     /// A shared tensor if the heap can hold it, else an ordinary one. `buffer` is this engine's.
     pub(crate) fn shared_matrix<'py>(
         &self,
@@ -246,10 +297,19 @@ impl Drop for Engine {
 }
 
 /// Returns the buffer and the size of its heap.
-fn create(group: &Group, config: &Config) -> ferro_ep::Result<(Buffer, usize)> {
+fn create(
+    group: &Group,
+    config: &Config,
+    place: Option<Place>,
+) -> ferro_ep::Result<(Buffer, usize)> {
+    let new = |heap_bytes| match place {
+        None => Buffer::new(group, &config.build(heap_bytes)?),
+        Some((rank, ranks)) => Buffer::join(group, &config.build(heap_bytes)?, rank, ranks),
+    };
+    let ranks = place.map_or(group.size(), |(_, ranks)| ranks);
     // `Buffer::new` reports why there is no mode, after it has compared the ranks' settings.
-    let expected = config.build(0)?.mode(group.size()).unwrap_or(Mode::Throughput);
-    let buffer = Buffer::new(group, &config.build(config.heap_bytes(expected))?)?;
+    let expected = config.build(0)?.mode(ranks).unwrap_or(Mode::Throughput);
+    let buffer = new(config.heap_bytes(expected))?;
     let heap_bytes = config.heap_bytes(buffer.mode());
     if heap_bytes == config.heap_bytes(expected) {
         return Ok((buffer, heap_bytes));
@@ -257,7 +317,7 @@ fn create(group: &Group, config: &Config) -> ferro_ep::Result<(Buffer, usize)> {
     // Only set-up shows that rows travel on the group, which has no latency mode, and not every
     // heap can grow.
     buffer.close(group)?;
-    Ok((Buffer::new(group, &config.build(heap_bytes)?)?, heap_bytes))
+    Ok((new(heap_bytes)?, heap_bytes))
 }
 
 /// Takes the place of `Engine(...)` on a rank whose settings were refused, and tells the others.

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use ferro_ep::Error;
+use ferro_ep::{Error, ErrorKind};
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
@@ -60,16 +60,16 @@ pub(crate) fn raise(py: Python<'_>, error: Error) -> PyErr {
 }
 
 fn translate(py: Python<'_>, error: Error) -> PyResult<Bound<'_, PyAny>> {
-    let class = match error {
-        Error::Invalid { .. } => "InvalidArgumentError",
-        Error::ConfigMismatch { .. } | Error::CallMismatch { .. } => "MismatchError",
-        Error::ExpertOutOfRange { .. } => "ExpertIdError",
-        Error::RowBudget { .. } => "RowBudgetError",
-        Error::Timeout { .. } | Error::Absent { .. } => "RankTimeoutError",
-        Error::Masked { .. } => "MaskedError",
-        Error::Bootstrap { .. } | Error::Peer { .. } => "GroupError",
-        Error::Interrupted => "Error",
-        _ => "ResourceError",
+    let class = match error.kind() {
+        ErrorKind::Invalid => "InvalidArgumentError",
+        ErrorKind::Mismatch => "MismatchError",
+        ErrorKind::ExpertId => "ExpertIdError",
+        ErrorKind::RowBudget => "RowBudgetError",
+        ErrorKind::Timeout => "RankTimeoutError",
+        ErrorKind::Masked => "MaskedError",
+        ErrorKind::Group => "GroupError",
+        ErrorKind::Interrupted => "Error",
+        ErrorKind::Resource => "ResourceError",
     };
     let exception = exception(py, class, error.to_string())?;
     match error {

@@ -36,7 +36,7 @@ mod _native {
         dispatch_planned, route,
     };
     #[pymodule_export]
-    use crate::outputs::scale_layout;
+    use crate::outputs::quantized_row;
     #[pymodule_export]
     use crate::plan::{Plan, PlanLayout};
     #[pymodule_export]
@@ -55,4 +55,6 @@ mod _native {
     const MAX_TOPK: usize = ferro_ep::Config::MAX_TOPK;
     #[pymodule_export]
     const ROW_ALIGNMENT: usize = ferro_ep::Input::ROW_ALIGNMENT;
+    #[pymodule_export]
+    const TILE_ROWS: usize = ferro_ep::Output::TILE_ROWS;
 }

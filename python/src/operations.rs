@@ -16,6 +16,8 @@ use crate::torch::{Tensor, tensor_type};
 
 const COMPACT: &str = "a compact row stands for several slots, so combine cannot weight it; apply \
     plan.row_weights() at the experts, and pass weighted=False";
+const NOT_IN_PLACE: &str = "rows that are still being produced cannot be copied; make them \
+    contiguous, and align them to 16 bytes";
 
 /// The receive phase of a split call.
 #[pyclass(frozen, module = "ferro_ep._native")]
@@ -68,7 +70,7 @@ type Dispatched = (Py<PyAny>, Option<Py<PyAny>>, Plan, Option<Pending>);
 #[pyfunction]
 #[pyo3(signature = (
     layout, x, topk_idx, weights, rows,
-    scales=None, quantize=None, column_major=false, expert_capacity=None, split=false
+    scales=None, quantize=None, column_major=false, split=false, global_scale=None, tiled=false
 ))]
 pub(crate) fn dispatch(
     layout: Bound<'_, PlanLayout>,
@@ -79,16 +81,14 @@ pub(crate) fn dispatch(
     scales: Option<Tensor<'_>>,
     quantize: Option<&str>,
     column_major: bool,
-    expert_capacity: Option<usize>,
     split: bool,
+    global_scale: Option<Tensor<'_>>,
+    tiled: bool,
 ) -> PyResult<Dispatched> {
     let (py, engine) = (layout.py(), layout.get().engine.get());
-    let payload = Payload::new(engine, x, scales, quantize)?;
+    let payload = Payload::new(engine, x, scales, quantize, global_scale)?;
     let choices = Choices::new(engine, topk_idx, weights)?;
-    let order = match expert_capacity {
-        Some(capacity) => ScaleOrder::ByExpert { capacity },
-        None => scale_order(column_major),
-    };
+    let order = ScaleOrder::new(column_major, tiled, layout.get().shape.expert_capacity());
     engine.on_stream(py, |locked| {
         let _gpu = engine.tensors.allocator.remember_gpu(py)?;
         let (memory, mut routed) = layout.get().allocate(py, &locked.open.buffer)?;
@@ -97,7 +97,7 @@ pub(crate) fn dispatch(
         let pending = if split {
             let arguments = [Some(&payload.x), payload.scales.as_ref(), Some(&choices.ids)];
             let rest = [choices.weights.as_ref(), Some(&outputs.rows), outputs.scales.as_ref()];
-            let viewed = arguments.into_iter().chain(rest).flatten();
+            let viewed = arguments.into_iter().chain(rest).flatten().chain(&payload.global_scale);
             let held: Vec<_> = viewed.map(|viewed| viewed.tensor.clone_ref(py)).collect();
             let (routed, output) = (&mut routed, outputs.output());
             let call =
@@ -120,7 +120,8 @@ pub(crate) fn dispatch(
 /// With `fits_plan`, the plan too is sized for those rows, rather than as `layout` says.
 #[pyfunction]
 #[pyo3(signature = (
-    layout, x, topk_idx, weights, scales=None, column_major=false, fits_plan=false, quantize=None
+    layout, x, topk_idx, weights, scales=None, column_major=false, fits_plan=false, quantize=None,
+    global_scale=None, tiled=false
 ))]
 pub(crate) fn dispatch_exact(
     layout: Bound<'_, PlanLayout>,
@@ -131,12 +132,14 @@ pub(crate) fn dispatch_exact(
     column_major: bool,
     fits_plan: bool,
     quantize: Option<&str>,
+    global_scale: Option<Tensor<'_>>,
+    tiled: bool,
 ) -> PyResult<(Py<PyAny>, Option<Py<PyAny>>, Plan)> {
     let (py, engine, spec) = (layout.py(), layout.get().engine.get(), layout.get().spec);
-    let payload = &Payload::new(engine, x, scales, quantize)?;
+    let payload = &Payload::new(engine, x, scales, quantize, global_scale)?;
     let choices = Choices::new(engine, topk_idx, weights)?;
     let layout = layout.clone().unbind();
-    let mut made = ExactOutputs { payload, layout, fits_plan, memory: None, outputs: None };
+    let mut made = ExactOutputs { payload, layout, fits_plan, tiled, memory: None, outputs: None };
     let (counts, stream) = engine.on_stream(py, |locked| {
         let (routing, input) = (choices.routing(), payload.input());
         let (_, counts) =
@@ -148,7 +151,8 @@ pub(crate) fn dispatch_exact(
     let ExactOutputs { layout, memory: Some(memory), outputs: Some(outputs), .. } = made else {
         unreachable!("an exact dispatch that succeeds has asked for a plan and an output");
     };
-    let (rows, scales) = outputs.trimmed(py, engine, counts.rows, scale_order(column_major))?;
+    let order = ScaleOrder::new(column_major, tiled, None);
+    let (rows, scales) = outputs.trimmed(py, engine, counts.rows, order)?;
     let (tokens, counts) = (choices.tokens(), Some(counts.per_expert));
     Ok((rows, scales, Plan { layout, memory, tokens, counts, stream }))
 }
@@ -177,8 +181,8 @@ pub(crate) fn dispatch_planned(
     scales: Option<Tensor<'_>>,
     column_major: bool,
 ) -> PyResult<(Py<PyAny>, Option<Py<PyAny>>)> {
-    let (py, engine, order) = (x.py(), plan.engine(), scale_order(column_major));
-    let payload = Payload::new(engine, x, scales, None)?;
+    let (py, engine, order) = (x.py(), plan.engine(), ScaleOrder::new(column_major, false, None));
+    let payload = Payload::new(engine, x, scales, None, None)?;
     engine.on_stream(py, |locked| {
         let routed = plan.open(locked)?;
         let mut outputs = payload.outputs(py, engine, &mut locked.open.buffer, rows, order)?;
@@ -191,7 +195,8 @@ pub(crate) fn dispatch_planned(
 /// Returns the sums, which are `out` if that is given, and the receive phase if the call is split.
 #[pyfunction]
 #[pyo3(signature = (
-    plan, rows, rule, weights=None, biases=(None, None), out=None, split=false, topk_idx=None
+    plan, rows, rule, weights=None, biases=(None, None), out=None, split=false, topk_idx=None,
+    as_fp8=false, when_produced=None
 ))]
 pub(crate) fn combine(
     plan: &Plan,
@@ -202,16 +207,30 @@ pub(crate) fn combine(
     out: Option<Tensor<'_>>,
     split: bool,
     topk_idx: Option<Tensor<'_>>,
+    as_fp8: bool,
+    when_produced: Option<(Tensor<'_>, usize, u32)>,
 ) -> PyResult<(Py<PyAny>, Option<Pending>)> {
     let (py, tensors) = (rows.py(), &plan.engine().tensors);
-    let rows = tensors.input("the rows", rows, Role::Rows)?;
+    let (rows, given_rows) = (tensors.input("the rows", rows.clone(), Role::Rows)?, rows);
     let weights = tensors.optional("topk_weights", weights, Role::Weights)?;
     let ids = tensors.optional("topk_idx", topk_idx, Role::Ids)?;
     let biases = [
         tensors.optional("bias", biases.0, Role::Rows)?,
         tensors.optional("bias", biases.1, Role::Rows)?,
     ];
-    let sum = Sum::new(rows.view());
+    // Another stream writes the counters and the rows, so no copy can stand in for either.
+    let produced = when_produced.map(|(counters, block_rows, threshold)| {
+        if !rows.tensor.is(&given_rows) {
+            return Err(invalid(py, NOT_IN_PLACE.into()));
+        }
+        Ok((tensors.output("the rows' counters", counters)?, block_rows, threshold))
+    });
+    let produced = produced.transpose()?;
+    let mut sum = Sum::new(rows.view());
+    if let Some((counters, block_rows, threshold)) = &produced {
+        sum = sum.when_produced(counters.view(), *block_rows, *threshold);
+    }
+    let sum = if as_fp8 { sum.as_fp8() } else { sum };
     let mut sum = match rule {
         "plain" => sum,
         "weighted" if !plan.layout.get().expert_major() => return Err(invalid(py, COMPACT.into())),
@@ -244,6 +263,7 @@ pub(crate) fn combine(
         }
         let call = locked.run(|buffer| buffer.start_combine(routed, sum, output))?;
         let inputs = biases.iter().chain([&weights, &ids]).flatten().chain([&rows]);
+        let inputs = inputs.chain(produced.iter().map(|it| &it.0));
         let held = inputs.map(|viewed| &viewed.tensor).chain([&sums, &plan.memory]);
         // SAFETY: those are all tensors of the call.
         Ok(Some(unsafe { Pending::new(locked, plan.layout.get(), call, held) }))
@@ -309,10 +329,6 @@ impl Choices {
         let routing = Routing::new(self.ids.view());
         self.weights.as_ref().map_or(routing, |weights| routing.weights(weights.view()))
     }
-}
-
-fn scale_order(column_major: bool) -> ScaleOrder {
-    if column_major { ScaleOrder::ColumnMajor } else { ScaleOrder::RowMajor }
 }
 
 /// A new f32 `[tokens, topk]`.

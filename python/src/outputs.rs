@@ -21,6 +21,28 @@ pub(crate) enum ScaleOrder {
     ByExpert {
         capacity: usize,
     },
+    /// As [`Output::scaled_in_tiles`] takes them, with the experts' capacity if they have one.
+    Tiled {
+        capacity: Option<usize>,
+    },
+}
+
+impl ScaleOrder {
+    pub(crate) fn new(column_major: bool, tiled: bool, capacity: Option<usize>) -> Self {
+        match capacity {
+            _ if tiled => Self::Tiled { capacity },
+            Some(capacity) if column_major => Self::ByExpert { capacity },
+            None if column_major => Self::ColumnMajor,
+            _ => Self::RowMajor,
+        }
+    }
+
+    /// The rows of the scales of so many `rows`, where those are row-major or tiled.
+    fn padded(self, rows: usize) -> usize {
+        let Self::Tiled { capacity } = self else { return rows };
+        let group = capacity.unwrap_or(rows).max(1);
+        rows / group * group.next_multiple_of(Output::TILE_ROWS)
+    }
 }
 
 /// The tokens that a dispatch sends, and so the types and widths of what it receives.
@@ -28,6 +50,7 @@ pub(crate) struct Payload {
     pub(crate) x: Viewed,
     pub(crate) scales: Option<Viewed>,
     quantize: Option<ScaleFormat>,
+    pub(crate) global_scale: Option<Viewed>,
 }
 
 /// The received rows and their scales.
@@ -43,20 +66,27 @@ impl Payload {
         x: Tensor<'_>,
         scales: Option<Tensor<'_>>,
         quantize: Option<&str>,
+        global_scale: Option<Tensor<'_>>,
     ) -> PyResult<Self> {
         Ok(Self {
             quantize: quantize.map(|name| scale_format(x.py(), name)).transpose()?,
             x: engine.tensors.input("x", x, Role::Rows)?,
             scales: engine.tensors.optional("the scales", scales, Role::Scales)?,
+            global_scale: engine.tensors.optional(
+                "the global scale",
+                global_scale,
+                Role::Weights,
+            )?,
         })
     }
 
     pub(crate) fn input(&self) -> Input<'_> {
-        match (&self.scales, self.quantize) {
+        let input = match (&self.scales, self.quantize) {
             (Some(scales), _) => Input::scaled(self.x.view(), scales.view()),
             (None, Some(format)) => Input::quantized(self.x.view(), format),
             (None, None) => self.x.view().into(),
-        }
+        };
+        self.global_scale.as_ref().map_or(input, |scale| input.global_scale(scale.view()))
     }
 
     /// Allocates `rows` rows and their scales, in the heap where peers can write them there.
@@ -69,24 +99,21 @@ impl Payload {
         order: ScaleOrder,
     ) -> PyResult<Outputs> {
         let (tensors, hidden) = (&engine.tensors, self.x.view().shape()[1]);
-        let (dtype, scales) = match (&self.scales, self.quantize) {
-            (Some(scales), _) => {
-                (type_of(py, &self.x)?, Some((type_of(py, scales)?, scales.view().shape()[1])))
-            }
-            (None, Some(format)) => {
-                let (dtype, columns) = format.layout(hidden);
-                let scales = (tensor_type(py, dtype)?.clone(), columns);
-                (imported!(py, "torch", "float8_e4m3fn")?.clone(), Some(scales))
-            }
-            (None, None) => (type_of(py, &self.x)?, None),
+        let like = |viewed| type_of(py, viewed).map(|dtype| (dtype, viewed.view().shape()[1]));
+        let ((dtype, columns), scales) = match (&self.scales, self.quantize) {
+            (None, Some(format)) => quantized(py, format, hidden).map(|it| (it.0, Some(it.1)))?,
+            (scales, _) => (like(&self.x)?, scales.as_ref().map(like).transpose()?),
         };
-        let data = engine.shared_matrix(buffer, [rows, hidden], &dtype)?;
+        let data = engine.shared_matrix(buffer, [rows, columns], &dtype)?;
         let scales = scales.map(|(dtype, columns)| {
             tensors.allocated(match order {
                 ScaleOrder::RowMajor => engine.shared_matrix(buffer, [rows, columns], &dtype),
                 ScaleOrder::ColumnMajor => column_major(engine, [rows, columns], &dtype),
                 ScaleOrder::ByExpert { capacity } => {
                     tensors.allocator.matrix(rows / capacity.max(1) * columns, capacity, &dtype)
+                }
+                ScaleOrder::Tiled { .. } => {
+                    tensors.allocator.matrix(order.padded(rows), columns, &dtype)
                 }
             }?)
         });
@@ -102,6 +129,9 @@ impl Outputs {
             (Some(scales), ScaleOrder::ByExpert { .. }) => {
                 Output::scaled_by_expert(rows, scales.view_mut())
             }
+            (Some(scales), ScaleOrder::Tiled { .. }) => {
+                Output::scaled_in_tiles(rows, scales.view_mut())
+            }
             (Some(scales), _) => Output::scaled(rows, scales.view_mut()),
         }
     }
@@ -110,7 +140,7 @@ impl Outputs {
         (self.rows.tensor, self.scales.map(|scales| scales.tensor))
     }
 
-    /// Cuts row-major outputs down to the `rows` that arrived, and puts the scales in `order`.
+    /// Cuts row-major or tiled outputs down to the `rows` that arrived, and puts the scales in `order`.
     pub(crate) fn trimmed(
         self,
         py: Python<'_>,
@@ -119,20 +149,20 @@ impl Outputs {
         order: ScaleOrder,
     ) -> PyResult<(Py<PyAny>, Option<Py<PyAny>>)> {
         // A slice would be a view, which autograd does not let the caller change in place.
-        let trim = |viewed: Viewed| {
+        let trim = |viewed: Viewed, rows: usize| {
             let shape = (rows, viewed.view().shape()[1]);
             viewed.tensor.bind(py).call_method1(intern!(py, "resize_"), shape)
         };
         let scales = self.scales.map(|scales| {
             let (columns, dtype) = (scales.view().shape()[1], type_of(py, &scales)?);
-            let trimmed = trim(scales)?;
-            if matches!(order, ScaleOrder::RowMajor) {
+            let trimmed = trim(scales, order.padded(rows))?;
+            if !matches!(order, ScaleOrder::ColumnMajor) {
                 return Ok(trimmed.unbind());
             }
             let transposed = column_major(engine, [rows, columns], &dtype)?;
             torch::copy(&transposed, &trimmed).map(|()| transposed.unbind())
         });
-        Ok((trim(self.rows)?.unbind(), scales.transpose()?))
+        Ok((trim(self.rows, rows)?.unbind(), scales.transpose()?))
     }
 }
 
@@ -142,6 +172,7 @@ pub(crate) struct ExactOutputs<'a> {
     /// The layout of the last plan. Unless `fits_plan` is set, that is the caller's.
     pub(crate) layout: Py<PlanLayout>,
     pub(crate) fits_plan: bool,
+    pub(crate) tiled: bool,
     pub(crate) memory: Option<Py<PyAny>>,
     pub(crate) outputs: Option<Outputs>,
 }
@@ -165,7 +196,7 @@ impl Destination for ExactOutputs<'_> {
             // The guess that was too small leaves the heap first.
             self.outputs = None;
             let engine = self.layout.get().engine.get();
-            self.payload.outputs(py, engine, buffer, rows, ScaleOrder::RowMajor)
+            self.payload.outputs(py, engine, buffer, rows, ScaleOrder::new(false, self.tiled, None))
         })?;
         Ok(self.outputs.insert(outputs).output())
     }
@@ -193,20 +224,39 @@ fn scale_format(py: Python<'_>, name: &str) -> PyResult<ScaleFormat> {
         "float32" => Ok(ScaleFormat::F32),
         "power_of_two" => Ok(ScaleFormat::PowerOfTwo),
         "ue8m0" => Ok(ScaleFormat::Ue8m0),
+        "mxfp8" => Ok(ScaleFormat::Mxfp8),
+        "nvfp4" => Ok(ScaleFormat::Nvfp4),
         _ => Err(invalid(
             py,
-            format!("{name} is no scale format; use float32, power_of_two or ue8m0"),
+            format!("{name} is no scale format; use float32, power_of_two, ue8m0, mxfp8 or nvfp4"),
         )),
     }
 }
 
-/// The type and the number of the scales that quantizing gives a row.
+/// The type and the number of a row's elements.
+type Elements<'py> = (TensorType<'py>, usize);
+
+/// Those of the values and of the scales of a quantized row.
+fn quantized(
+    py: Python<'_>,
+    format: ScaleFormat,
+    hidden: usize,
+) -> PyResult<(Elements<'_>, Elements<'_>)> {
+    let (e4m3, (dtype, scales)) = (imported!(py, "torch", "float8_e4m3fn")?, format.layout(hidden));
+    let types = match format {
+        ScaleFormat::Mxfp8 => (e4m3, imported!(py, "torch", "float8_e8m0fnu")?),
+        ScaleFormat::Nvfp4 => (imported!(py, "torch", "uint8")?, e4m3),
+        _ => (e4m3, tensor_type(py, dtype)?),
+    };
+    Ok(((types.0.clone(), format.row_bytes(hidden)), (types.1.clone(), scales)))
+}
+
+/// For tracers, which must know the outputs of a call without making it.
 #[pyfunction]
-pub(crate) fn scale_layout<'py>(
+pub(crate) fn quantized_row<'py>(
     py: Python<'py>,
     hidden: usize,
     format: &str,
-) -> PyResult<(TensorType<'py>, usize)> {
-    let (dtype, columns) = scale_format(py, format)?.layout(hidden);
-    Ok((tensor_type(py, dtype)?.clone(), columns))
+) -> PyResult<(Elements<'py>, Elements<'py>)> {
+    quantized(py, scale_format(py, format)?, hidden)
 }

@@ -17,7 +17,7 @@ use crate::torch::{Tensor, tensor_type};
 pub(crate) struct PlanLayout {
     pub(crate) engine: Py<Engine>,
     pub(crate) spec: PlanSpec,
-    shape: Shape,
+    pub(crate) shape: Shape,
     tables: ferro_ep::PlanLayout,
     /// The first expert of this rank, and the one after its last.
     #[pyo3(get)]

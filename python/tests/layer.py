@@ -1,5 +1,9 @@
 """A small MoE layer over the native interface, and the same one in a single process."""
 
+import contextlib
+import threading
+import time
+
 import torch
 
 import ferro_ep
@@ -60,3 +64,30 @@ def assert_close(found, wanted):
 def gemm_dtype(rank):
     """The most precise type that a grouped GEMM takes without waiting for the device."""
     return torch.bfloat16 if rank.device.type == "cuda" else torch.float32
+
+
+@contextlib.contextmanager
+def slow_producer(pieces, threshold):
+    """For each `(to, source, counter)`, waits a while, copies, and only then raises the counter."""
+
+    def produce(wait):
+        for to, source, counter in pieces:
+            wait()
+            to.copy_(source)
+            counter.fill_(threshold)
+
+    if pieces[0][0].is_cuda:
+        # A kernel that is loaded later would wait for the combine.
+        torch.cuda._sleep(1)
+        pieces[0][2].fill_(0)
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            produce(lambda: torch.cuda._sleep(4_000_000))
+        yield
+        torch.cuda.synchronize()
+    else:
+        thread = threading.Thread(target=produce, args=(lambda: time.sleep(0.005),))
+        thread.start()
+        yield
+        thread.join()

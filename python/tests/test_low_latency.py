@@ -151,12 +151,12 @@ def test_hooks_interleave_two_batches(rank):
 def test_options_that_would_change_a_result_raise(rank):
     buffer, (x, ids, weights) = new_buffer(), Job().inputs(rank)
     rows, _, handle, _, _ = buffer.low_latency_dispatch(
-        x, ids, *LIMITS, use_fp8=False, use_nvfp4=False
+        x, ids, *LIMITS, use_fp8=False, use_mxfp4=False
     )
-    for option in ("use_nvfp4", "dispatch_wait_recv_cost_stats"):
+    for option in ("use_mxfp4", "dispatch_wait_recv_cost_stats"):
         with pytest.raises(NotImplementedError, match=option):
             buffer.low_latency_dispatch(x, ids, *LIMITS, **{option: True})
-    for option in ("use_logfmt", "overlap", "combine_wait_recv_cost_stats"):
+    for option in ("use_logfmt", "combine_wait_recv_cost_stats"):
         with pytest.raises(NotImplementedError, match=option):
             buffer.low_latency_combine(rows, ids, weights, handle, **{option: True})
     with pytest.raises(ValueError, match="round_scale"):

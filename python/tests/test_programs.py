@@ -88,3 +88,10 @@ def test_an_mpi_communicator_serves_as_the_group(kind):
     mpirun = ("mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "3")
     output = run(kind, *mpirun, sys.executable, "-m", "mpi4py", ROOT / "python/tests/mpi_job.py")
     assert f"every check passed on {kind}" in output
+
+
+@DEVICES
+def test_a_decode_loop_replaces_a_lost_rank(kind):
+    output = run(kind, sys.executable, ROOT / "examples/replace_rank.py")
+    assert output.count("step 5: ") == 3
+    assert "all 10 steps were right" in output

@@ -136,6 +136,8 @@ def test_fake_tensors_get_shapes_and_involve_no_other_rank(rank):
                 buffer.combine(rows, plan).sum().backward()
                 assert (rows.shape, x.grad.shape) == ((200, HIDDEN), x.shape)
             assert buffer.dispatch_fp8(x.detach(), ids)[1].shape == (200, HIDDEN // 128)
+            fp4 = buffer.dispatch_fp8(x.detach(), ids, scale_format="nvfp4", tiled=True)
+            assert (fp4[0].shape, fp4[1].shape) == ((200, HIDDEN // 2), (256, HIDDEN // 16))
         assert sum(buffer.counters().rows_by_expert) == 0
 
 

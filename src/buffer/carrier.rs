@@ -23,6 +23,37 @@ pub(super) struct OverProxy {
     pub(super) mailboxes: Mailboxes,
 }
 
+impl OverProxy {
+    /// That of a newcomer, which is not connected yet. `window` is the one for a single domain.
+    pub(super) fn joining(
+        config: &Config,
+        window: &Window,
+        heap: &SymmetricHeap,
+        domains: &Domains,
+        network: Network,
+        gpu_direct: bool,
+    ) -> Result<Self> {
+        let mailboxes = Mailboxes::new(config, window, domains, usize::MAX);
+        let request = request(config, heap, domains, &mailboxes);
+        Ok(Self { proxy: Proxy::joining(&request, heap.rank(), network, gpu_direct)?, mailboxes })
+    }
+}
+
+fn request<'a>(
+    config: &Config,
+    heap: &'a SymmetricHeap,
+    domains: &Domains,
+    mailboxes: &Mailboxes,
+) -> Request<'a> {
+    Request {
+        network: config.network,
+        location: heap.location(),
+        is_remote: domains.of_rank.iter().map(|&domain| domain != domains.own_domain()).collect(),
+        region_bytes: mailboxes.region_bytes,
+        timeout: config.timeout,
+    }
+}
+
 /// The outcome of a collective step, with the two errors of [`try_gather`].
 type Stage<T> = Result<Result<T, Failure>>;
 
@@ -65,14 +96,7 @@ impl Choice {
             }
         }
 
-        let is_remote = domains.of_rank.iter().map(|&domain| domain != domains.own_domain());
-        let request = Request {
-            network,
-            location: heap.location(),
-            is_remote: &is_remote.collect::<Vec<_>>(),
-            region_bytes: mailboxes.region_bytes,
-            timeout: config.timeout,
-        };
+        let request = Request { network, ..request(config, heap, domains, &mailboxes) };
         Ok(Proxy::connect(group, &request)?.map(|Connected { proxy, warnings: more }| {
             match proxy {
                 Some(_) => window = mailboxes.window,
@@ -94,8 +118,7 @@ impl Choice {
     ) -> Stage<(Option<Carrier>, Vec<String>)> {
         let Self { over_proxy, mut warnings, .. } = self;
         if let Some(over_proxy) = over_proxy {
-            executor.attach(over_proxy.proxy.port(), over_proxy.mailboxes);
-            return Ok(Ok((Some(Carrier::Proxy(over_proxy.into())), warnings)));
+            return Ok(Ok((Some(Carrier::over(over_proxy, executor)), warnings)));
         }
         if domains.count() == 1 {
             return Ok(Ok((None, warnings)));
@@ -134,6 +157,11 @@ impl Choice {
 }
 
 impl Carrier {
+    pub(super) fn over(over_proxy: OverProxy, executor: &mut Executor) -> Self {
+        executor.attach(over_proxy.proxy.port(), over_proxy.mailboxes);
+        Self::Proxy(over_proxy.into())
+    }
+
     /// Collective, once no rank has a call in flight. The outer error ends the buffer's `close`.
     pub(super) fn close(self, group: &dyn Bootstrap) -> Result<Result<()>> {
         match self {

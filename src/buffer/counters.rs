@@ -1,21 +1,17 @@
 //! Reads the counters from the window.
 
-use std::mem::offset_of;
 use std::time::Duration;
 
 use super::Buffer;
 use super::carrier::Carrier;
 use crate::api::counters::Counters;
 use crate::error::Result;
-use crate::kernel_args::{self, WindowState};
 
 impl Buffer {
     /// Waits for this rank's calls, and reads its counters. Local. It returns none of those calls'
-    /// errors, and works on a poisoned buffer too.
+    /// errors, and works on a poisoned or suspended buffer too.
     pub fn counters(&mut self) -> Result<Counters> {
-        // SAFETY: the window's state has such a field there.
-        let found: kernel_args::Counters =
-            unsafe { self.read_state(offset_of!(WindowState, counters)) }?;
+        let found = self.save()?.counters;
         let mut counters = match &self.carrier {
             Some(Carrier::Group(over_group)) => over_group.counters().clone(),
             Some(Carrier::Proxy(_)) | None => Counters {

@@ -19,14 +19,17 @@ pub struct Region {
 
 impl Buffer {
     /// Adds memory for shared tensors. Existing ones stay where they are.
+    ///
+    /// As in all calls that change the buffer's memory, the group may lack ranks that are masked.
+    /// Their memory is then unmapped, and they come back only as [newcomers](Self::join).
     pub fn grow_heap(&mut self, group: &dyn Bootstrap, extra_bytes: usize) -> Result<()> {
-        self.quiesce(group)?;
+        let group = &self.quiesce(group)?;
         self.heap.grow(group, extra_bytes)
     }
 
     /// Gives back the added memory that no rank uses.
     pub fn shrink_heap(&mut self, group: &dyn Bootstrap) -> Result<()> {
-        self.quiesce(group)?;
+        let group = &self.quiesce(group)?;
         self.heap.shrink(group)
     }
 
@@ -42,7 +45,7 @@ impl Buffer {
         address: u64,
         bytes: usize,
     ) -> Result<Region> {
-        self.quiesce(group)?;
+        let group = &self.quiesce(group)?;
         // Region 0 is the heap.
         let mut indices = 1..kernel_args::MAX_REGIONS as usize;
         let index = indices.find(|index| !self.regions.contains_key(index)).ok_or_else(|| {
@@ -53,28 +56,43 @@ impl Buffer {
         })?;
         // SAFETY: the caller keeps the range allocated.
         let registration = unsafe { Registration::new(group, &self.heap, address, bytes) }?;
-        let bases = (0..self.ranks()).map(|rank| registration.base(rank).unwrap_or(0));
-        agree(group, "register memory", self.publish_region(index, bases.collect()))?;
         self.regions.insert(index, registration);
+        let published = agree(group, "register memory", self.publish_region(index));
+        published.inspect_err(|_| drop(self.regions.remove(&index)))?;
         Ok(Region { buffer: self.id, index })
+    }
+
+    /// All regions, in an order that is the same on every rank. A newcomer needs them to unregister.
+    pub fn regions(&self) -> Vec<Region> {
+        self.regions.keys().map(|&index| Region { buffer: self.id, index }).collect()
     }
 
     /// Makes registered memory ordinary again. Graphs that use it must not be replayed.
     pub fn unregister(&mut self, group: &dyn Bootstrap, region: Region) -> Result<()> {
         let name =
             if region.buffer == self.id { region.index.to_string() } else { "foreign".into() };
-        self.quiesce(group)?;
+        let group = &self.quiesce(group)?;
         compare(group, "comparing regions", vec![("region", name)])?;
         let registration = (region.buffer == self.id).then(|| self.regions.remove(&region.index));
         registration.flatten().map_or_else(
-            || Err(Error::invalid("the region belongs to another buffer", "unregister it there")),
+            || {
+                Err(Error::invalid(
+                    "the region belongs to another buffer, or is gone",
+                    "unregister it there, and once",
+                ))
+            },
             |registration| registration.close(group),
         )
     }
 
     /// Tells the backend where this process sees each rank's part of a region; 0 is the heap.
-    pub(super) fn publish_region(&mut self, region: usize, bases: Vec<u64>) -> Result<()> {
+    pub(super) fn publish_region(&mut self, region: usize) -> Result<()> {
         let row = size_of::<[u64; kernel_args::MAX_RANKS as usize]>();
+        let base = |rank| match self.regions.get(&region) {
+            Some(registration) => registration.base(rank),
+            None => self.heap.base(rank),
+        };
+        let bases = (0..self.ranks()).map(|rank| base(rank).unwrap_or(0)).collect();
         let bases = self.directory_row(bases);
         let offset = offset_of!(kernel_args::WindowState, directory.regions) + region * row;
         // SAFETY: a row of the directory holds an address for every rank.
@@ -123,10 +141,5 @@ impl Buffer {
         });
         found
             .map_or(0, |(region, offset)| (region + 1) << kernel_args::REGION_SHIFT | offset as u64)
-    }
-
-    /// Waits until no rank has a call in flight.
-    pub(super) fn quiesce(&mut self, group: &dyn Bootstrap) -> Result<()> {
-        agree(group, "finish earlier calls", self.executor.drain())
     }
 }

@@ -6,18 +6,23 @@ mod checks;
 mod compat;
 mod counters;
 mod exact;
+mod gathering;
 mod heap;
-mod membership;
+mod masks;
 mod operations;
 mod peers;
 mod profiler;
+mod regroup;
 mod replicas;
+mod roster;
 mod scales;
 mod setup;
 mod storage;
 mod submit;
+mod suspend;
 #[cfg(test)]
 mod tests;
+mod windows;
 mod wire;
 
 use std::collections::BTreeMap;
@@ -31,6 +36,7 @@ pub use self::compat::{DeepEpTables, PlanCopies};
 pub use self::exact::Destination;
 use self::exact::Sizing;
 pub use self::heap::Region;
+use self::roster::Roster;
 pub use self::submit::Pending;
 use self::submit::SplitCalls;
 pub use self::wire::WireMark;
@@ -77,15 +83,15 @@ pub struct Buffer {
     id: u64,
     config: Config,
     layout: Window,
+    /// Whether the layout is the one for ranks on several GPUs.
+    has_links: bool,
     failures: Failures,
     /// By their row in the window's directory.
     regions: BTreeMap<usize, Registration>,
     window: HeapBlock,
-    /// Where this process sees the window of each rank, or 0 if that is in another domain.
-    windows: Vec<u64>,
-    /// Ranks whose memory must not be touched: see [`mask_dead`](Self::mask_dead).
-    dead_ranks: Vec<usize>,
+    roster: Roster,
     heap: SymmetricHeap,
+    is_callers_heap: bool,
     ranks_on_device: usize,
     warnings: Vec<String>,
     split_calls: SplitCalls,
@@ -216,6 +222,7 @@ impl Buffer {
     }
 
     fn check_not_poisoned(&self) -> Result<()> {
+        self.roster.check_running()?;
         self.failures.check_not_poisoned()
     }
 }

@@ -6,12 +6,15 @@ use uuid::Uuid;
 use crate::api::config::{Config, Mode};
 use crate::backend::cuda::SmRequest;
 use crate::error::{DeviceUuid, Error, Result};
-use crate::memory::{ALIGNMENT, HandleKind, SymmetricHeap};
+use crate::group::Bootstrap;
+use crate::memory::{ALIGNMENT, HandleKind, Location, SymmetricHeap};
 use crate::protocol::domains::Domains;
 use crate::sys::{HostId, ProcessId};
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct PeerInfo {
+    /// As in [`Roster`](super::roster::Roster).
+    pub(super) instance: Uuid,
     /// The offset of the rank's window in its heap.
     window_offset: usize,
     host: HostId,
@@ -21,10 +24,26 @@ pub(super) struct PeerInfo {
 }
 
 impl PeerInfo {
-    pub(super) fn new(heap: &SymmetricHeap, window_offset: usize, config: &Config) -> Result<Self> {
-        let (identity, sms) = (heap.location().identity()?, config.sms);
-        let gpu = heap.location().device().map(|device| device.uuid().id);
-        Ok(Self { window_offset, host: identity.host, process: identity.process, gpu, sms })
+    pub(super) fn new(
+        location: &Location,
+        instance: Uuid,
+        window_offset: usize,
+        config: &Config,
+    ) -> Result<Self> {
+        let (identity, sms) = (location.identity()?, config.sms);
+        let gpu = location.device().map(|device| device.uuid().id);
+        Ok(Self {
+            instance,
+            window_offset,
+            host: identity.host,
+            process: identity.process,
+            gpu,
+            sms,
+        })
+    }
+
+    pub(super) fn is_on_gpu(&self) -> bool {
+        self.gpu.is_some()
     }
 
     /// Where this process sees the window of `rank`, the rank that this describes.
@@ -41,14 +60,18 @@ impl PeerInfo {
     }
 }
 
-/// One request for each rank that uses the GPU of `rank`, or its host on the host backend.
-pub(super) fn sm_requests(peers: &[PeerInfo], rank: usize) -> Vec<SmRequest> {
-    let own = &peers[rank];
+/// One request for each rank that uses this rank's GPU, or its host on the host backend. Absent ranks
+/// are expected there only if several present ones are, and no other.
+pub(super) fn sm_requests(peers: &[PeerInfo], group: &dyn Bootstrap) -> Vec<SmRequest> {
+    let own = &peers[group.rank()];
+    let present = || (0..peers.len()).filter(|&rank| group.is_present(rank));
+    let expects_all = present().count() > 1 && !are_on_several_gpus(peers);
+    let expected = (0..peers.len()).filter(|&rank| expects_all || group.is_present(rank));
     let shares =
         |peer: &&PeerInfo| peer.gpu == own.gpu && (own.gpu.is_some() || peer.host == own.host);
     let request =
         |peer: &PeerInfo| SmRequest { sms: peer.sms, in_this_process: peer.process == own.process };
-    peers.iter().filter(shares).map(request).collect()
+    expected.map(|rank| &peers[rank]).filter(shares).map(request).collect()
 }
 
 pub(super) fn are_on_several_gpus(peers: &[PeerInfo]) -> bool {
@@ -72,13 +95,13 @@ pub(super) fn check_masking_protocol(config: &Config, mode: Mode) -> Result<()> 
 pub(super) fn check_masking_hardware(
     config: &Config,
     heap: &SymmetricHeap,
-    domains: &Domains,
     peers: &[PeerInfo],
 ) -> Result<()> {
     let (own, kind) = (&peers[heap.rank()], heap.handle_kind());
     let Some(device) = heap.location().device().filter(|_| config.mask_missing) else {
         return Ok(());
     };
+    let domains = Domains::new(heap.rank(), heap.lowest_ranks());
     let crosses_processes = domains.own().iter().any(|&rank| peers[rank].process != own.process);
     if crosses_processes && kind != HandleKind::Fd && !config.mask_with_any_handle {
         return Err(Error::invalid(

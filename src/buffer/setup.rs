@@ -1,8 +1,9 @@
 //! Creating and closing a buffer. Each stage succeeds on all ranks or fails on all.
 
 use std::collections::BTreeMap;
-use std::mem::offset_of;
 use std::sync::atomic::{AtomicU64, Ordering};
+
+use uuid::Uuid;
 
 use super::Buffer;
 use super::carrier::{Choice, with_warnings};
@@ -10,19 +11,54 @@ use super::exact::Sizing;
 use super::peers::{
     PeerInfo, are_on_several_gpus, check_masking_hardware, check_masking_protocol, sm_requests,
 };
+use super::roster::Roster;
 use super::submit::SplitCalls;
 use crate::api::config::{Backend, Config};
 use crate::backend::executor::Executor;
 use crate::error::{Error, Result};
 use crate::group::{Bootstrap, Failure, agree, compare, report_failure, try_agree, try_gather};
 use crate::kernel_args;
-use crate::memory::{ALIGNMENT, HeapOptions, Location, SymmetricHeap};
+use crate::memory::{ALIGNMENT, HeapBlock, HeapOptions, Location, SymmetricHeap};
 use crate::protocol::domains::Domains;
 use crate::protocol::failures::Failures;
 use crate::protocol::layout::Window;
 use crate::protocol::status::StatusBuffer;
 
 const FIRST_STAGE: &str = "checking the configuration";
+
+/// What each rank starts by itself, once it knows where its peers run.
+pub(super) struct Parts {
+    pub(super) executor: Executor,
+    failures: Failures,
+    sizing: Sizing,
+    roster: Roster,
+    ranks_on_device: usize,
+}
+
+impl Parts {
+    pub(super) fn start(
+        group: &dyn Bootstrap,
+        config: &Config,
+        heap: &SymmetricHeap,
+        peers: &[PeerInfo],
+    ) -> Result<Self> {
+        let (rank, budgets) = (heap.rank(), sm_requests(peers, group));
+        check_masking_hardware(config, heap, peers)?;
+        let executor = Executor::new(heap.location(), config, &budgets)?;
+        let failures = Failures::new(StatusBuffer::new(heap.location())?, rank, config.timeout);
+        // On the host every call returns its own failure.
+        if matches!(executor, Executor::Cuda(_)) {
+            failures.watch()?;
+        }
+        Ok(Self {
+            executor,
+            failures,
+            sizing: Sizing::new(heap.location())?,
+            roster: Roster::new(rank, heap.ranks(), peers[rank].instance),
+            ranks_on_device: budgets.len(),
+        })
+    }
+}
 
 impl Buffer {
     /// Creates the buffer and its symmetric heap, and loads every kernel.
@@ -64,8 +100,6 @@ impl Buffer {
         heap: SymmetricHeap,
         is_callers_heap: bool,
     ) -> Result<Self> {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-
         let domains = Domains::new(heap.rank(), heap.lowest_ranks());
         let choice = Choice::make(group, config, window, &heap, is_callers_heap, &domains)?;
         let (mut heap, choice) = or_close(group, heap, choice)?;
@@ -77,68 +111,62 @@ impl Buffer {
 
         let window = try_agree(group, "reserving the staging memory", heap.alloc(layout.bytes))?;
         let (heap, window) = or_close(group, heap, window)?;
-        let own = PeerInfo::new(&heap, window.offset(), config);
+        let own = PeerInfo::new(heap.location(), Uuid::new_v4(), window.offset(), config);
         let (heap, peers) = or_close(group, heap, try_gather(group, "exchanging windows", own)?)?;
-        let budgets = sm_requests(&peers, group.rank());
         let has_links = domains.count() == 1 && are_on_several_gpus(&peers);
-        let layout = if has_links { layout.over_links(config) } else { layout };
 
-        let parts = check_masking_protocol(config, layout.mode).and_then(|()| {
-            check_masking_hardware(config, &heap, &domains, &peers)?;
-            let mut windows = vec![0; heap.ranks()];
-            for &rank in domains.own() {
-                windows[rank] = peers[rank].window(rank, &heap, layout.bytes)?;
-            }
-            let executor = Executor::new(heap.location(), config, &budgets)?;
-            let status = StatusBuffer::new(heap.location())?;
-            let failures = Failures::new(status, heap.rank(), config.timeout);
-            // On the host every call returns its own failure.
-            if matches!(executor, Executor::Cuda(_)) {
-                failures.watch()?;
-            }
-            Ok((windows, executor, failures, Sizing::new(heap.location())?))
-        });
+        let parts = check_masking_protocol(config, layout.mode)
+            .and_then(|()| Parts::start(group, config, &heap, &peers));
         let parts = with_warnings(parts, &[heap.warnings(), &choice.warnings].concat());
         let parts = try_agree(group, "starting the backend", parts)?;
-        let (heap, (windows, mut executor, failures, sizing)) = or_close(group, heap, parts)?;
-        let connected = choice.start(group, config, &heap, &domains, &mut executor)?;
+        let (heap, mut parts) = or_close(group, heap, parts)?;
+        let connected = choice.start(group, config, &heap, &domains, &mut parts.executor)?;
         let (heap, (carrier, warnings)) = or_close(group, heap, connected)?;
         if group.rank() == 0 {
             warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         }
-        let warnings = [heap.warnings(), &warnings].concat();
 
-        let mut buffer = Self {
-            warnings,
-            carrier,
+        let mut buffer = Self::assemble(config, heap, window, layout, has_links, parts);
+        buffer.warnings.extend(warnings);
+        (buffer.carrier, buffer.is_callers_heap) = (carrier, is_callers_heap);
+        if let Err(failure) = buffer.open_windows(group, &peers, kernel_args::CALLS_AT_START)? {
+            return Err(undone(failure, buffer.close_among(group)));
+        }
+        buffer.roster.run();
+        Ok(buffer)
+    }
+
+    /// A buffer that has no carrier, and knows no rank.
+    pub(super) fn assemble(
+        config: &Config,
+        heap: SymmetricHeap,
+        window: HeapBlock,
+        layout: Window,
+        has_links: bool,
+        Parts { executor, failures, sizing, roster, ranks_on_device }: Parts,
+    ) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        Self {
+            warnings: heap.warnings().into(),
+            carrier: None,
             executor,
-            domains,
+            domains: Domains::new(heap.rank(), heap.lowest_ranks()),
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             config: config.clone(),
-            layout,
+            layout: if has_links { layout.over_links(config) } else { layout },
+            has_links,
             failures,
-            dead_ranks: Vec::new(),
+            roster,
             regions: BTreeMap::new(),
             window,
-            windows,
             heap,
-            ranks_on_device: budgets.len(),
+            is_callers_heap: false,
+            ranks_on_device,
             last_mode: None,
             split_calls: SplitCalls::default(),
             sizing,
             most_local_experts: 0,
-        };
-        let stages: [(_, fn(&mut Self) -> _); 3] = [
-            ("signing the windows", Self::sign_window),
-            ("checking the windows", Self::check_signatures),
-            ("preparing the windows", Self::prepare_window),
-        ];
-        for (stage, step) in stages {
-            if let Err(failure) = try_agree(group, stage, step(&mut buffer))? {
-                return Err(undone(failure, buffer.close(group)));
-            }
         }
-        Ok(buffer)
     }
 
     /// Each way in which set-up fell back to a slower path, with the cause and the remedy. The list
@@ -150,62 +178,20 @@ impl Buffer {
         &self.warnings
     }
 
-    /// What the window of `rank` starts with during set-up. The peers' addresses come from the
-    /// group's messages, so each rank reads this back before it writes through them.
-    fn signature(&self, rank: usize) -> [u64; 4] {
-        let (high, low) = self.heap.id().as_u64_pair();
-        [high, low, rank as u64, self.layout.bytes as u64]
-    }
-
-    fn sign_window(&mut self) -> Result<()> {
-        let signature = self.signature(self.rank());
-        let (to, from) = (self.window.address(), signature.as_ptr() as u64);
-        // SAFETY: the window is longer than a signature, and no peer reads it in this stage.
-        unsafe { self.executor.copy_now(to, from, size_of_val(&signature)) }
-    }
-
-    fn check_signatures(&mut self) -> Result<()> {
-        for &rank in self.domains.own() {
-            let mut found = [0_u64; 4];
-            let (to, bytes) = (found.as_mut_ptr() as u64, size_of_val(&found));
-            // SAFETY: the window lies within the peer's mapped heap, and the copy ends here.
-            unsafe { self.executor.copy_now(to, self.windows[rank], bytes) }?;
-            if found != self.signature(rank) {
-                return Err(Error::invalid(
-                    format!("the memory that was mapped as the window of rank {rank} is not that"),
-                    "use a group that delivers bytes intact and in rank order, and between GPUs \
-                     check the IOMMU and ACS settings",
-                ));
-            }
-        }
-        Ok(())
-    }
-
-    /// Its writes have landed when it returns.
-    fn prepare_window(&mut self) -> Result<()> {
-        let windows = self.directory_row(self.windows.clone());
-        let layout = self.mailboxes().map(|mailboxes| mailboxes.layout);
-        // SAFETY: the flags lead the window, which no peer touches during this stage.
-        unsafe {
-            self.executor.zero(self.window.address(), self.layout.flag_bytes)?;
-            self.write_state(offset_of!(kernel_args::WindowState, directory.windows), &windows)?;
-            let calls = offset_of!(kernel_args::WindowState, control.completed_calls);
-            self.write_state(calls, &[kernel_args::CALLS_AT_START])?;
-            if let Some(layout) = layout {
-                let map = self.domains.map(layout.forwarders as usize);
-                self.write_state(layout.map as usize, &[map])?;
-            }
-        }
-        let bases = (0..self.ranks()).map(|rank| self.heap.base(rank).unwrap_or(0));
-        self.publish_region(0, bases.collect())
-    }
-
     /// Waits for all ranks' calls, then releases the memory in an order that is safe for every
     /// handle kind. Returns the first error, which may be one that an earlier call left uncollected.
     /// If the group fails, this rank's part is dropped and the group's error is returned.
+    ///
+    /// The group may lack ranks that are lost.
     pub fn close(mut self, group: &dyn Bootstrap) -> Result<()> {
-        self.quiesce(group)?;
-        let notice = if self.check_not_poisoned().is_ok() { self.poll() } else { Ok(()) };
+        let (gathering, members) = self.gather(group, "finish earlier calls", Ok(()))?;
+        self.disconnect_others(&gathering);
+        self.close_among(&members)
+    }
+
+    /// No rank may have a call in flight.
+    fn close_among(mut self, group: &dyn Bootstrap) -> Result<()> {
+        let notice = if self.failures.check_not_poisoned().is_ok() { self.poll() } else { Ok(()) };
         let Self { executor, carrier, regions, window, heap, .. } = self;
         drop(executor);
         let mut outcome = notice.and(carrier.map_or(Ok(Ok(())), |carrier| carrier.close(group))?);
@@ -235,12 +221,12 @@ fn unless_group_broke(outcome: Result<()>) -> Result<Result<()>> {
     }
 }
 
-fn lay_out(config: &Config, ranks: usize) -> Result<Window> {
+pub(super) fn lay_out(config: &Config, ranks: usize) -> Result<Window> {
     let layout = Window::new(config, ranks)?;
     check_masking_protocol(config, layout.mode).map(|()| layout)
 }
 
-fn locate(group: &dyn Bootstrap, config: &Config) -> Result<Location> {
+pub(super) fn locate(group: &dyn Bootstrap, config: &Config) -> Result<Location> {
     if config.backend == Some(Backend::Host) {
         return Ok(Location::Host);
     }

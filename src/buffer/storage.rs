@@ -24,6 +24,7 @@ impl Buffer {
             Memory::Ordinary => self.executor.alloc(bytes)?,
             // A freed range is safe to reuse at once: peers touch it only during this rank's calls.
             Memory::Shared => {
+                self.roster.check_running()?;
                 self.heap.alloc(bytes).map(|block| (block.address(), stored(block)))?
             }
         };

@@ -56,7 +56,7 @@ impl Buffer {
 
     /// A replay overwrites the mailboxes, so no call may still need them.
     fn wait_until_quiet(&mut self) -> Result<()> {
-        self.synchronize()?;
+        self.roster.check_running().and_then(|()| self.synchronize())?;
         if self.split_calls.are_all_finished() {
             return Ok(());
         }

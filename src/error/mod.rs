@@ -286,7 +286,47 @@ pub enum Error {
     },
 }
 
+/// What a caller can do about an [`Error`]. Python's exceptions and C's codes follow it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(hidden)]
+pub enum ErrorKind {
+    Invalid,
+    Mismatch,
+    ExpertId,
+    RowBudget,
+    Timeout,
+    Masked,
+    Group,
+    Interrupted,
+    Resource,
+}
+
 impl Error {
+    #[doc(hidden)]
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Invalid { .. } => ErrorKind::Invalid,
+            Self::ConfigMismatch { .. } | Self::CallMismatch { .. } => ErrorKind::Mismatch,
+            Self::ExpertOutOfRange { .. } => ErrorKind::ExpertId,
+            Self::RowBudget { .. } => ErrorKind::RowBudget,
+            Self::Timeout { .. } | Self::Absent { .. } => ErrorKind::Timeout,
+            Self::Masked { .. } => ErrorKind::Masked,
+            Self::Bootstrap { .. } | Self::Peer { .. } => ErrorKind::Group,
+            Self::Interrupted => ErrorKind::Interrupted,
+            Self::Driver { .. }
+            | Self::DriverTooOld { .. }
+            | Self::Unsupported { .. }
+            | Self::Os { .. }
+            | Self::DeviceNotVisible { .. }
+            | Self::NotShareable { .. }
+            | Self::Fabric { .. }
+            | Self::Unreachable { .. }
+            | Self::NoHandleKind { .. }
+            | Self::BadDescriptor { .. }
+            | Self::HeapFull { .. } => ErrorKind::Resource,
+        }
+    }
+
     pub(crate) fn invalid(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
         Self::Invalid { cause: cause.into(), remedy: remedy.into() }
     }

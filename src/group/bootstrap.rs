@@ -33,4 +33,10 @@ pub trait Bootstrap {
             "use MpiGroup, implement Bootstrap::transport, or keep the ranks in one NVLink domain",
         ))
     }
+
+    /// Whether a rank takes part. Only the library's own groups have ranks that do not.
+    #[doc(hidden)]
+    fn is_present(&self, _rank: usize) -> bool {
+        true
+    }
 }

@@ -5,6 +5,7 @@
 
 mod agreement;
 mod bootstrap;
+mod members;
 #[cfg(feature = "mpi")]
 mod mpi_group;
 #[cfg(feature = "mpi")]
@@ -19,6 +20,7 @@ pub(crate) use agreement::{
     Failure, agree, compare, gather, report_failure, try_agree, try_gather,
 };
 pub use bootstrap::Bootstrap;
+pub(crate) use members::Members;
 /// The version of the `mpi` crate whose communicators [`MpiGroup`] takes.
 #[cfg(feature = "mpi")]
 pub use mpi;

@@ -33,6 +33,16 @@ impl Arena {
         self.parts.first()
     }
 
+    /// Their memory may be replaced by other memory of the same extents.
+    pub(super) fn parts(&mut self) -> &mut Vec<Span> {
+        &mut self.parts
+    }
+
+    /// The bytes of all blocks, each rounded up to [`ALIGNMENT`].
+    pub(super) fn used_bytes(&self) -> usize {
+        self.bytes - self.free.iter().map(|(start, end)| end - start).sum::<usize>()
+    }
+
     /// How many leading parts it takes to hold all blocks in use. At least one.
     pub(super) fn parts_in_use(&self) -> usize {
         let used = self.free_tail();

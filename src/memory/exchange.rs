@@ -82,7 +82,7 @@ impl Peers {
             _ => Ok(mine),
         });
         self.with_offers(group, mine, |offers| {
-            let (spans, refused) = self.import_domain(domains, offers, expected);
+            let (spans, refused) = self.import_domain(group, domains, offers, expected);
             let outcome = spans.as_ref().map(drop).map_err(Error::clone);
             match try_gather(group, "importing memory", outcome)? {
                 Ok(_) => spans.map(Ok),
@@ -98,13 +98,14 @@ impl Peers {
     /// Returns the imports or the first error, and all peers whose memory the driver refused.
     fn import_domain(
         &self,
+        group: &dyn Bootstrap,
         domains: &Partition,
         offers: &[Option<Offer>],
         expected: impl Fn(usize, Option<&Span>) -> bool,
     ) -> (Result<Spans>, Vec<usize>) {
         let (mut spans, mut first_error, mut refused) = (Vec::new(), None, Vec::new());
         for (peer, offer) in offers.iter().enumerate() {
-            let in_domain = domains.joins(self.rank, peer);
+            let in_domain = domains.joins(self.rank, peer) && group.is_present(peer);
             let mapped = offer.as_ref().filter(|_| in_domain).map(|it| self.map(it)).transpose();
             let error = match mapped {
                 Ok(span) if !in_domain || expected(peer, span.as_ref()) => {

@@ -21,6 +21,11 @@ impl GroupId {
         Ok(Self { id, rank: group.rank(), ranks: group.size() })
     }
 
+    /// For a rank that joins those of `id` later.
+    pub(super) fn joining(id: Uuid, rank: usize, ranks: usize) -> Self {
+        Self { id, rank, ranks }
+    }
+
     /// The first stage of each later collective call. It is a barrier that fails unless the same
     /// ranks take part, in the same order, and all with this id.
     pub(super) fn check(&self, group: &dyn Bootstrap, stage: &'static str) -> Result<()> {

@@ -67,6 +67,7 @@ pub(crate) use arena::ALIGNMENT;
 pub use arena::HeapBlock;
 pub use descriptor::Descriptor;
 pub use export::Export;
+pub(crate) use heap::HeapShape;
 pub use heap::SymmetricHeap;
 pub use heap_options::HeapOptions;
 pub use import::Import;

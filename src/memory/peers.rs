@@ -11,7 +11,7 @@ use crate::Result;
 use crate::group::{Bootstrap, compare, gather};
 
 /// What a rank tells the others about itself.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Peer {
     pub endpoint: Endpoint,
     /// Its process, host, GPU and clique, for messages.
@@ -21,7 +21,7 @@ pub(super) struct Peer {
 }
 
 impl Peer {
-    fn new(location: &Location, find_clique: bool) -> Result<Self> {
+    pub(super) fn new(location: &Location, find_clique: bool) -> Result<Self> {
         let mut endpoint = Endpoint::new(location, false)?;
         let mut clique_problem = None;
         if let Some(device) = location.device().filter(|_| find_clique) {
@@ -31,6 +31,17 @@ impl Peer {
             }
         }
         Ok(Self { description: endpoint.to_string(), endpoint, clique_problem })
+    }
+
+    /// Collective.
+    pub(super) fn all(group: &dyn Bootstrap, location: &Location) -> Result<Vec<Self>> {
+        let ranks = gather(group, "identifying the ranks", Self::new(location, false))?;
+        let host = |peer: &Self| peer.endpoint.identity.host.clone();
+        // Cliques matter only between hosts, and finding them starts NVML, which is slow.
+        if ranks.iter().any(|peer| host(peer) != host(&ranks[0])) {
+            return gather(group, "finding NVLink cliques", Self::new(location, true));
+        }
+        Ok(ranks)
     }
 }
 
@@ -59,12 +70,7 @@ impl Peers {
             ("topology", topology.to_string()),
         ];
         compare(group, "comparing locations", settings)?;
-        let mut ranks = gather(group, "identifying the ranks", Peer::new(location, false))?;
-        let host = |peer: &Peer| peer.endpoint.identity.host.clone();
-        // Cliques matter only between hosts, and finding them starts NVML, which is slow.
-        if ranks.iter().any(|peer| host(peer) != host(&ranks[0])) {
-            ranks = gather(group, "finding NVLink cliques", Peer::new(location, true))?;
-        }
+        let ranks = Peer::all(group, location)?;
         let node_size = topology.node_size(ranks.len())?;
         let (group_id, rank, location) = (GroupId::new(group)?, group.rank(), location.clone());
         Ok(Self { group_id, rank, ranks, location, node_size, timeout })

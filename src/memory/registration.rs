@@ -1,5 +1,7 @@
 //! Sharing memory that the ranks already own.
 
+use uuid::Uuid;
+
 use super::descriptor::Descriptor;
 use super::exchange::{self, Spans};
 use super::group_id::GroupId;
@@ -14,6 +16,8 @@ use crate::group::Bootstrap;
 #[derive(Debug)]
 pub struct Registration {
     group_id: GroupId,
+    /// This rank's address and bytes.
+    range: (u64, usize),
     spans: Spans,
     own: Option<Span>,
     bases: Vec<Option<u64>>,
@@ -36,15 +40,49 @@ impl Registration {
         bytes: usize,
     ) -> Result<Self> {
         heap.check_group(group, "registering memory")?;
-        let group_id = GroupId::new(group)?;
-        let own =
-            (bytes > 0).then(|| classify::borrow(heap.location(), address, bytes)).transpose();
+        let mut registration = Self::unmapped(GroupId::new(group)?, heap, (address, bytes));
+        registration.remap(group, heap).map(|()| registration)
+    }
+
+    /// The part of a rank that is new to `heap` in the registration `id`. Its range is empty.
+    pub(crate) fn joining(id: Uuid, heap: &SymmetricHeap) -> Self {
+        Self::unmapped(GroupId::joining(id, heap.rank(), heap.ranks()), heap, (0, 0))
+    }
+
+    fn unmapped(group_id: GroupId, heap: &SymmetricHeap, range: (u64, usize)) -> Self {
+        let (spans, bases) = (vec![None; heap.ranks()], vec![None; heap.ranks()]);
+        Self { group_id, range, spans, own: None, bases }
+    }
+
+    /// Equal on all ranks of this registration, and on no other.
+    pub(crate) fn id(&self) -> Uuid {
+        self.group_id.id
+    }
+
+    /// Maps the ranges of the ranks that `heap` maps now. Collective.
+    pub(crate) fn remap(&mut self, group: &dyn Bootstrap, heap: &SymmetricHeap) -> Result<()> {
+        let (address, bytes) = self.range;
+        let borrow = || classify::borrow(heap.location(), address, bytes);
+        let own = (bytes > 0).then(|| self.own.clone().map_or_else(borrow, Ok)).transpose();
         let offer = own.clone().and_then(|own| own.map(|own| describe(heap, &own)).transpose());
         let spans = heap.peers.exchange(group, &heap.domains, offer, |_, _| true)??;
         let base = |(rank, span): (usize, &Option<Span>)| {
             heap.base(rank).map(|_| span.as_ref().map_or(0, |span| span.address))
         };
-        Ok(Self { group_id, bases: spans.iter().enumerate().map(base).collect(), spans, own: own? })
+        self.bases = spans.iter().enumerate().map(base).collect();
+        (self.spans, self.own) = (spans, own?);
+        Ok(())
+    }
+
+    /// Unmaps another rank's range.
+    pub(crate) fn forget(&mut self, rank: usize) {
+        (self.spans[rank], self.bases[rank]) = (None, None);
+    }
+
+    /// Lets go of all ranges, so that the caller can give back the memory behind its own.
+    pub(crate) fn suspend(&mut self) {
+        (0..self.spans.len()).for_each(|rank| self.forget(rank));
+        self.own = None;
     }
 
     /// Where this process sees the range of `rank`, or `None` if that is in another NVLink domain.

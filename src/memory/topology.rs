@@ -28,7 +28,7 @@ pub enum Topology {
 }
 
 impl Topology {
-    pub(super) fn node_size(self, ranks: usize) -> Result<usize> {
+    pub(crate) fn node_size(self, ranks: usize) -> Result<usize> {
         match self {
             Self::Real => Ok(ranks),
             Self::NoLocal => Ok(1),

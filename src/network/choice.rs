@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::connect::{Connection, Endpoint, Memory, stage};
-use super::engine::{self, Site};
+use super::engine;
+use super::memory::Region;
 use super::ring::{MAX_REGION_BYTES, Tables, UNIT};
 use super::{Network, Proxy, platform};
 use crate::error::{Error, Result};
-use crate::group::{Bootstrap, Failure, try_gather};
+use crate::group::{Bootstrap, Failure};
 use crate::kernel_args::MAX_RANKS;
 use crate::memory::Location;
 
@@ -18,7 +19,7 @@ pub(crate) struct Request<'a> {
     pub network: Option<Network>,
     pub location: &'a Location,
     /// Which ranks this one exchanges writes with. It must hold in both directions.
-    pub is_remote: &'a [bool],
+    pub is_remote: Vec<bool>,
     pub region_bytes: usize,
     pub timeout: Duration,
 }
@@ -31,7 +32,7 @@ pub(crate) struct Connected {
 }
 
 impl Proxy {
-    /// Collective, with the two errors of [`try_gather`]. The ring, the counters and the first 4,096
+    /// Collective, with the two errors of `try_gather`. The ring, the counters and the first 4,096
     /// bytes of the region start as zeros.
     pub(crate) fn connect(
         group: &dyn Bootstrap,
@@ -40,18 +41,23 @@ impl Proxy {
         if request.network == Some(Network::Group) {
             return Ok(Ok(Connected { proxy: None, warnings: Vec::new() }));
         }
-        let endpoint = stage!(locate(group, request));
+        let endpoint = request.endpoint(group.rank());
+        let ready = endpoint.as_ref().map(drop).map_err(Error::clone);
+        let sites = stage!(Endpoint::locate(group, request.location, ready));
+        let endpoint = Endpoint { sites, ..endpoint? };
         let candidates = match request.network {
             Some(network) => vec![network],
             None => engine::preferred(&endpoint.sites).into(),
         };
-        let (members, mut causes): (Vec<_>, _) = ((0..group.size()).collect(), String::new());
+        let mut causes = String::new();
         for network in candidates {
-            let memory = Memory::New { bytes: request.region_bytes.next_multiple_of(UNIT) };
-            match endpoint.connect(group, &members, network, memory)? {
+            let memory = Memory::New { bytes: request.whole_units() };
+            match endpoint.connect(group, network, memory)? {
                 Ok(connection) => {
                     let warnings = warning(&connection, request, &causes).into_iter().collect();
-                    let proxy = Some(Self::new(endpoint, connection));
+                    let mut proxy = Self::new(endpoint, connection.region.clone(), network);
+                    proxy.adopt(group, connection);
+                    let proxy = Some(proxy);
                     return Ok(Ok(Connected { proxy, warnings }));
                 }
                 Err(failure) if request.network.is_some() || failure.out_of_memory => {
@@ -70,30 +76,50 @@ impl Proxy {
         );
         Ok(Ok(Connected { proxy: None, warnings: vec![warning] }))
     }
+
+    /// The proxy of a rank that joins others, which use `network`. Local: it connects when they all
+    /// [`reconnect`](Self::reconnect).
+    pub(crate) fn joining(
+        request: &Request,
+        rank: usize,
+        network: Network,
+        gpu_direct: bool,
+    ) -> Result<Self> {
+        let endpoint = request.endpoint(rank)?;
+        let region = match request.location.device().filter(|_| gpu_direct) {
+            Some(gpu) => Region::on_gpu(gpu, request.whole_units()),
+            None => Region::in_host_memory(request.location, request.whole_units()),
+        };
+        Ok(Self::new(endpoint, region?.into(), network))
+    }
 }
 
-fn locate(group: &dyn Bootstrap, request: &Request) -> Result<Result<Endpoint, Failure>> {
-    let Request { location, is_remote, region_bytes, timeout, .. } = *request;
-    let own = if region_bytes > MAX_REGION_BYTES || group.size() > MAX_RANKS as usize {
-        Err(Error::invalid(
-            format!("a proxy cannot serve {} ranks with {region_bytes} bytes", group.size()),
-            format!("use at most {MAX_RANKS} ranks and {MAX_REGION_BYTES} bytes"),
-        ))
-    } else {
-        Tables::new(location, group.size())
-    };
-    let site = own.as_ref().map_err(Error::clone).and_then(|_| Site::here(location.device()));
-    let sites = stage!(try_gather(group, "finding the NICs", site));
-    Ok(Ok(Endpoint {
-        platform: platform::current(),
-        location: location.clone(),
-        sites,
-        rank: group.rank(),
-        is_remote: is_remote.into(),
-        timeout,
-        tables: Arc::new(own?),
-        waker: Arc::default(),
-    }))
+impl Request<'_> {
+    /// It has no sites yet.
+    fn endpoint(&self, rank: usize) -> Result<Endpoint> {
+        let Request { location, ref is_remote, region_bytes, timeout, .. } = *self;
+        let ranks = is_remote.len();
+        if region_bytes > MAX_REGION_BYTES || ranks > MAX_RANKS as usize {
+            return Err(Error::invalid(
+                format!("a proxy cannot serve {ranks} ranks with {region_bytes} bytes"),
+                format!("use at most {MAX_RANKS} ranks and {MAX_REGION_BYTES} bytes"),
+            ));
+        }
+        Ok(Endpoint {
+            platform: platform::current(),
+            location: location.clone(),
+            sites: Vec::new(),
+            rank,
+            is_remote: is_remote.clone(),
+            timeout,
+            tables: Arc::new(Tables::new(location, ranks)?),
+            waker: Arc::default(),
+        })
+    }
+
+    fn whole_units(&self) -> usize {
+        self.region_bytes.next_multiple_of(UNIT)
+    }
 }
 
 /// TCP always stages, so that needs no warning of its own.

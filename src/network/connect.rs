@@ -85,16 +85,23 @@ struct Registered {
 }
 
 impl Endpoint {
-    /// Collective over `group`, whose ranks are `members`. No call may be in flight, and no other
-    /// engine open.
+    /// Finds out where the ranks' NICs are. Collective. `ready` is whether this rank can go on.
+    pub(super) fn locate(
+        group: &dyn Bootstrap,
+        location: &Location,
+        ready: Result<()>,
+    ) -> Result<Result<Vec<Site>, Failure>> {
+        try_gather(group, "finding the NICs", ready.and_then(|()| Site::here(location.device())))
+    }
+
+    /// Collective. No call may be in flight, and no other engine open.
     pub(super) fn connect(
         &self,
         group: &dyn Bootstrap,
-        members: &[usize],
         network: Network,
         memory: Memory,
     ) -> Result<Result<Connection, Failure>> {
-        let is_peer = |(rank, &is_remote): (usize, &bool)| is_remote && members.contains(&rank);
+        let is_peer = |(rank, &is_remote): (usize, &bool)| is_remote && group.is_present(rank);
         let is_peer: Vec<_> = self.is_remote.iter().enumerate().map(is_peer).collect();
         let device = self.location.device();
         let opened = self.platform.open(network, device, &self.sites, self.rank, &is_peer);
@@ -103,7 +110,7 @@ impl Endpoint {
             stage!(try_gather(group, "opening the network", provider.map_err(Error::clone)));
 
         let proof = Uuid::new_v4().into_bytes();
-        let registered = check_providers(members, &providers).and(opened).and_then(|engine| {
+        let registered = check_providers(&providers).and(opened).and_then(|engine| {
             let registered = self.register(engine, memory)?;
             // SAFETY: no call is in flight, and no peer has the engine's address yet.
             unsafe { registered.region.prepare(self.rank, &proof) }.map(|()| registered)
@@ -112,7 +119,7 @@ impl Endpoint {
             registered.as_ref().map(|it| (it.address.clone(), proof, it.why_staged.clone()));
         let offers = stage!(try_gather(group, "registering memory", offer.map_err(Error::clone)));
         let mut registered = registered?;
-        let peers = || members.iter().copied().zip(&offers).filter(|&(rank, _)| is_peer[rank]);
+        let peers = || offers.iter().enumerate().filter(|&(rank, _)| is_peer[rank]);
 
         let connected = peers().try_for_each(|(peer, it)| registered.engine.connect(peer, &it.0));
         stage!(try_agree(group, "addressing the peers", connected));
@@ -126,8 +133,8 @@ impl Endpoint {
         let proofs: Vec<_> = peers().map(|(peer, offer)| (peer, offer.1)).collect();
         let worker = stage!(self.prove(group, relay, &proofs));
 
-        let mut reasons = members.iter().zip(offers);
-        let staged = reasons.find_map(|(&rank, (.., why_staged))| Some((rank, why_staged?)));
+        let mut reasons = offers.into_iter().enumerate();
+        let staged = reasons.find_map(|(rank, (.., why_staged))| Some((rank, why_staged?)));
         Ok(Ok(Connection { worker, region, description, staged }))
     }
 
@@ -234,11 +241,11 @@ impl Endpoint {
     }
 }
 
-fn check_providers(members: &[usize], providers: &[String]) -> Result<()> {
-    match members.iter().zip(providers).find(|&(_, provider)| *provider != providers[0]) {
+fn check_providers(providers: &[String]) -> Result<()> {
+    match providers.iter().enumerate().find(|&(_, provider)| *provider != providers[0]) {
         None => Ok(()),
         Some((rank, provider)) => Err(Error::unsupported(
-            format!("rank {} uses {} but rank {rank} uses {provider}", members[0], providers[0]),
+            format!("rank 0 uses {} but rank {rank} uses {provider}", providers[0]),
             "give all hosts the same kind of NIC and the same libraries",
         )),
     }

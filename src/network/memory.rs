@@ -1,9 +1,11 @@
 //! The memory of a proxy. Only the caller's thread allocates, fills or frees it.
 
+use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 
 use super::engine;
 use crate::Result;
+use crate::error::lock;
 use crate::kernel_args::MAX_RANKS;
 use crate::memory::Location;
 use crate::sys::cuda::{
@@ -64,7 +66,7 @@ pub(super) struct Region {
 enum Backing {
     Host(Pages),
     Pinned(PinnedMemory),
-    Gpu { _mapping: Mapping, range: AddressRange, bytes: usize, device: Device },
+    Gpu { mapping: Mutex<Option<Mapping>>, range: AddressRange, bytes: usize, device: Device },
 }
 
 impl Region {
@@ -81,12 +83,30 @@ impl Region {
     pub(super) fn on_gpu(device: &Device, bytes: usize) -> Result<Self> {
         let (at, types) = (MemLocation::Device(device.ordinal()), HandleTypes::default());
         let total = (bytes + SCRATCH_BYTES).next_multiple_of(device.granularity(at, types)?);
-        let physical = Physical::create(device, at, types, total)?;
-        let range = AddressRange::reserve(device, total)?;
-        let _mapping = Mapping::new(&physical, range.address(), total)?;
-        device.set_access(range.address(), total, at, Access::ReadWrite)?;
-        let backing = Backing::Gpu { _mapping, range, bytes: total, device: device.clone() };
-        Ok(Self { bytes, backing })
+        let (range, mapping) = (AddressRange::reserve(device, total)?, Mutex::default());
+        let backing = Backing::Gpu { mapping, range, bytes: total, device: device.clone() };
+        let region = Self { bytes, backing };
+        region.resume().map(|()| region)
+    }
+
+    /// Gives back GPU memory, and keeps its addresses. No engine may have it registered.
+    pub(super) fn suspend(&self) {
+        if let Backing::Gpu { mapping, .. } = &self.backing {
+            *lock(mapping) = None;
+        }
+    }
+
+    /// Maps new GPU memory, if the region has only addresses.
+    pub(super) fn resume(&self) -> Result<()> {
+        let Backing::Gpu { mapping, range, bytes, device } = &self.backing else { return Ok(()) };
+        let (mut mapping, at) = (lock(mapping), MemLocation::Device(device.ordinal()));
+        if mapping.is_none() {
+            let physical = Physical::create(device, at, HandleTypes::default(), *bytes)?;
+            let mapped = Mapping::new(&physical, range.address(), *bytes)?;
+            device.set_access(range.address(), *bytes, at, Access::ReadWrite)?;
+            *mapping = Some(mapped);
+        }
+        Ok(())
     }
 
     pub(super) fn is_on_gpu(&self) -> bool {

@@ -6,13 +6,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use std::{mem, process};
 
-use super::NetworkInfo;
 use super::connect::{Connection, Endpoint, Memory, Running};
 use super::memory::Region;
 use super::platform::{self, Progress};
 use super::relay::Relay;
 use super::ring::{Tables, Traffic, Write};
 use super::thread::Waker;
+use super::{Network, NetworkInfo};
 use crate::error::{Error, Result};
 use crate::group::{Bootstrap, agree};
 use crate::kernel_args::ProxyRef;
@@ -57,14 +57,21 @@ impl Port {
 }
 
 impl Proxy {
-    pub(super) fn new(endpoint: Endpoint, connection: Connection) -> Self {
-        let Connection { worker, region, description, .. } = connection;
-        let (network, provider, nic) = (description.network, description.provider, description.nic);
-        let info = NetworkInfo { network, provider, nic, gpu_direct: region.is_on_gpu() };
+    /// It is not connected yet.
+    pub(super) fn new(endpoint: Endpoint, region: Arc<Region>, network: Network) -> Self {
+        let gpu_direct = region.is_on_gpu();
+        let info = NetworkInfo { network, gpu_direct, ..NetworkInfo::group().clone() };
         let (tables, waker) = (endpoint.tables.clone(), endpoint.waker.clone());
         let port = Port { tables, region, waker, posted: Arc::default() };
-        let members = (0..endpoint.sites.len()).collect();
+        let (worker, members) = Default::default();
         Self { worker, endpoint, members, port, info, process_id: process::id() }
+    }
+
+    pub(super) fn adopt(&mut self, group: &dyn Bootstrap, connection: Connection) {
+        let Connection { worker, description, .. } = connection;
+        (self.worker, self.info.provider, self.info.nic) =
+            (worker, description.provider, description.nic);
+        self.members = (0..group.size()).filter(|&rank| group.is_present(rank)).collect();
     }
 
     /// It never changes, so graphs may hold it.
@@ -86,21 +93,29 @@ impl Proxy {
         self.port.waker.wake();
     }
 
-    /// Starts afresh among `members`, which are the ranks of `group` in its order. Collective over
-    /// those, none of which may have a call in flight.
+    /// Starts afresh among the present ranks of `group`, none of which may have a call in flight.
+    /// Collective.
     ///
     /// The writes to other ranks get a short time to leave. Then the memory is as after
     /// [`connect`](Self::connect), and has a new key, so that no earlier write can reach it. After a
     /// failure nothing moves until another `reconnect` succeeds.
-    pub(crate) fn reconnect(&mut self, group: &dyn Bootstrap, members: &[usize]) -> Result<()> {
+    pub(crate) fn reconnect(&mut self, group: &dyn Bootstrap) -> Result<()> {
         self.check_process()?;
-        self.disconnect(PATIENCE_AT_RECONNECT, |peer| !members.contains(&peer));
+        self.disconnect(PATIENCE_AT_RECONNECT, |peer| !group.is_present(peer));
         self.port.tables.clear();
         self.port.posted.store(0, Relaxed);
         let memory = Memory::Kept(self.port.region.clone());
-        self.worker = self.endpoint.connect(group, members, self.info.network, memory)??.worker;
-        self.members = members.into();
+        let (location, mapped) = (&self.endpoint.location, self.port.region.resume());
+        self.endpoint.sites = Endpoint::locate(group, location, mapped)??;
+        self.adopt(group, self.endpoint.connect(group, self.info.network, memory)??);
         Ok(())
+    }
+
+    /// Closes the engine, and gives back its GPU memory until [`reconnect`](Self::reconnect). Local.
+    /// No rank may still await a write.
+    pub(crate) fn suspend(&mut self) {
+        self.worker.stop();
+        self.port.region.suspend();
     }
 
     /// Runs on until every rank has come here, and so awaits no more writes. Collective.

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
+from ferro_ep._engine import as_size
 from ferro_ep._tensors import check_tensor
 from ferro_ep.errors import InvalidArgumentError, UnsupportedError
 
@@ -28,6 +29,32 @@ def unpack_bias(bias: Bias) -> tuple[Tensor | None, Tensor | None]:
     if len(bias) != 2:
         raise InvalidArgumentError(f"there are {len(bias)} biases; pass a tensor or a pair")
     return bias
+
+
+def as_produced(
+    rows: Tensor,
+    signals: tuple[Tensor | None, Tensor | None],
+    block_m: int,
+    threshold: int,
+    expert_threshold: int,
+) -> tuple[Tensor, int, int]:
+    """An overlapped combine's `comp_signal` or `src_signals`, as the engine's counters."""
+    (experts, capacity, _), (by_block, by_expert) = rows.shape, signals
+    if by_block is not None and by_expert is None:
+        name, signal, block_rows = "comp_signal", by_block, max(as_size("block_m", block_m), 1)
+    elif by_expert is not None and by_block is None:
+        name, signal, block_rows, threshold = "src_signals", by_expert, capacity, expert_threshold
+    else:
+        raise InvalidArgumentError("overlap needs one signal; pass comp_signal or src_signals")
+    check_tensor(name, signal, rows.device, (None,), (torch.int32, torch.uint32), readable=True)
+    count = experts * -(-capacity // block_rows)
+    if len(signal) < count or not (signal.is_contiguous() and rows.is_contiguous()):
+        raise InvalidArgumentError(
+            f"{name} has {len(signal)} elements; pass {count} or more, and make it and x contiguous"
+        )
+    if not 0 < threshold < 1 << 32:
+        raise InvalidArgumentError(f"the threshold of {name} is {threshold}; use 1 to 2**32 - 1")
+    return signal[:count].view(torch.int32).view(experts, -1), block_rows, threshold
 
 
 def refuse(**options: Any) -> None:

@@ -3,7 +3,7 @@
 import os
 import warnings
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,14 +13,17 @@ from ferro_ep._engine import OnePerRank, Settings, as_seconds, as_size, release_
 from ferro_ep._group import DEFAULT_TIMEOUT, AnyGroup, Group
 from ferro_ep._shared_memory import round_up
 from ferro_ep.deep_ep._endpoint import Endpoint, Limits
+from ferro_ep.deep_ep._rejoining import Endpoints, rejoin
 from ferro_ep.deep_ep._schedule import AnyEvent, Schedule
-from ferro_ep.errors import InvalidArgumentError
+from ferro_ep.errors import Error, InvalidArgumentError, RankTimeoutError
 
 # DeepEP's V1 learns no token limit, and V2 may get another in each call. So engines have capacity
 # for this many tokens, which costs 16 bytes a slot.
 MOST_TOKENS = 1 << 17
 # Engines have capacity for this top-k at least, so that few calls need another engine.
 LEAST_TOPK = 8
+
+_Self = TypeVar("_Self", bound="BaseBuffer")
 
 
 class Sizes(NamedTuple):
@@ -41,6 +44,9 @@ class BaseBuffer(OnePerRank):
     largest of their constructors' sizes.
     """
 
+    group: AnyGroup
+    _is_newcomer = False
+
     def __init__(self, group: AnyGroup, sizes: Sizes, timeout: float) -> None:
         self._timeout, self._on_failure = as_seconds(timeout), _on_failure()
         self._group = Group(group).for_buffer(torch.device("cpu"), self._timeout)
@@ -51,10 +57,69 @@ class BaseBuffer(OnePerRank):
             as_size("num_topk", sizes.topk),
         )
         self._largest_sizes: Sizes | None = None
-        # The value says whether an engine serves the calls for decoding, or the others.
-        self._endpoints: dict[Endpoint, bool] = {}
+        self._endpoints: Endpoints = {}
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
-        self._destroyed, self._has_dispatched = False, False
+        self._destroyed, self._has_dispatched, self._is_suspended = False, False, False
+        if self._is_newcomer:
+            sizes, self._has_dispatched = rejoin(
+                self._group.for_regroup(), self._endpoints, None, is_newcomer=True
+            )
+            self._largest_sizes = sizes and Sizes(*sizes)
+
+    @classmethod
+    def join(cls: type[_Self], group: AnyGroup, *arguments: Any, **options: Any) -> _Self:
+        """The constructor of a process that replaces a lost one. DeepEP has no such call.
+
+        It has the lost rank's number in `group`, whose other ranks call `regroup` or `resume`.
+        """
+        buffer = cls.__new__(cls)
+        buffer._is_newcomer = True
+        cls.__init__(buffer, group, *arguments, **options)
+        return buffer
+
+    def regroup(self, group: AnyGroup) -> None:
+        """Starts afresh on a new group of all ranks, some of which may `join`. Not in DeepEP.
+
+        Tensors and graphs stay valid, no rank stays masked, and handles end.
+        """
+        self._check_usable()
+        self._rejoin(group)
+
+    def suspend(self) -> None:
+        """Gives the memory back, as `ferro_ep.Buffer.suspend` does. DeepEP has no such call."""
+        self._check_usable()
+        self._is_suspended = True
+        try:
+            # The heap's tensors are the likeliest cause of a refusal, which then changes nothing.
+            for endpoint in sorted(self._endpoints, key=lambda it: not it.settings.heap_bytes):
+                endpoint.engine.suspend(endpoint.group)
+        except RankTimeoutError:
+            raise
+        except Error:
+            # All ranks know of this failure, and carry on.
+            for endpoint in self._endpoints:
+                if endpoint.engine.is_suspended:
+                    endpoint.engine.resume(endpoint.group)
+            self._is_suspended = False
+            raise
+
+    def resume(self, group: AnyGroup = None) -> None:
+        """Maps new memory at the old addresses, and regroups: by default, on the same group."""
+        if self._destroyed or not self._is_suspended:
+            raise InvalidArgumentError("the buffer is not suspended; suspend it first, or regroup")
+        self._rejoin(self.group if group is None else group)
+        self._is_suspended = False
+
+    def _rejoin(self, group: AnyGroup) -> None:
+        own, members = self._group, Group(group).like(self._group)
+        if (members.rank, members.size) != (own.rank, own.size):
+            raise InvalidArgumentError(
+                f"this is rank {own.rank} of {own.size}, but rank {members.rank} of {members.size} "
+                "in the new group; give every rank its old number"
+            )
+        state = self._largest_sizes, self._has_dispatched
+        rejoin(members.for_regroup(), self._endpoints, state, is_newcomer=False)
+        self.group, self._group = group, members
 
     def poll(self) -> None:
         """Raises a failure that earlier calls or graph replays have met. Local, and never waits.
@@ -89,7 +154,7 @@ class BaseBuffer(OnePerRank):
     def _common_sizes(self, device: torch.device) -> Sizes:
         """The largest of each size on any rank. The first call is collective."""
         if self._largest_sizes is None:
-            self._check_not_destroyed()
+            self._check_usable()
             group = self._group.for_buffer(device, self._timeout)
             sizes = group.all_gather_json(self._own_sizes, "a buffer's set-up or first dispatch")
             self._largest_sizes = Sizes(*map(max, zip(*sizes, strict=True)))
@@ -149,14 +214,16 @@ class BaseBuffer(OnePerRank):
         decodes: bool,
         lender: Endpoint | None = None,
     ) -> Endpoint:
-        self._check_not_destroyed()
+        self._check_usable()
         endpoint = Endpoint(self._group, device, settings, lender)
         self._endpoints[endpoint] = decodes
         return endpoint
 
-    def _check_not_destroyed(self) -> None:
+    def _check_usable(self) -> None:
         if self._destroyed:
             raise InvalidArgumentError("the buffer is destroyed; create a new one")
+        if self._is_suspended:
+            raise InvalidArgumentError("the buffer is suspended; resume it first")
 
     def _local_experts(self, experts: int | None) -> int:
         local, rest = divmod(as_size("num_experts", experts), self._group.size)

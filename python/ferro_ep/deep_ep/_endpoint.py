@@ -84,12 +84,13 @@ class Endpoint(OnePerRank):
         device: torch.device,
         settings: Settings,
         lender: "Endpoint | None" = None,
+        joins: bool = False,
     ) -> None:
         """With a `lender`, it uses that one's heap, and must be closed first."""
-        self.engine, self.group = open_engine(group, device, settings)
-        if lender is not None:
-            with without_dispatch_modes():
-                self.engine.borrow_heap(self.group, lender.engine)
+        place = (group.rank, group.size) if joins else None
+        self.engine, self.group = open_engine(group, device, settings, place=place)
+        self.lender = lender
+        self._borrow_heap()
         if device.type == "cuda":
             # Loading them later would wait for this rank's kernels, which may wait for a peer.
             table_kernels(device)
@@ -99,6 +100,21 @@ class Endpoint(OnePerRank):
 
     def close(self) -> None:
         self.engine.close(self.group)
+
+    def rejoin(self, group: Group, has_newcomers: bool) -> None:
+        """Regroups or resumes. Newcomers meanwhile make an endpoint that `joins`."""
+        group = group.like(self.group)
+        (self.engine.resume if self.engine.is_suspended else self.engine.regroup)(
+            group.for_regroup()
+        )
+        self.group = group
+        if has_newcomers:
+            self._borrow_heap()
+
+    def _borrow_heap(self) -> None:
+        if self.lender is not None:
+            with without_dispatch_modes():
+                self.engine.borrow_heap(self.group, self.lender.engine)
 
     def is_capturing(self) -> bool:
         return self.is_cuda and is_capturing()

@@ -4,12 +4,13 @@
 //! - Only one thread at a time may direct its allocations to a pool.
 //! - Nothing is shared during a capture, since the pool would hand a graph's memory out again
 //!   while the graph can still be replayed.
+//! - Nothing is shared while the heap has no memory.
 //!
 //! Whoever these rules exclude gets ordinary memory.
 
 use std::ffi::CString;
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -34,6 +35,7 @@ pub(crate) struct Pool {
     addresses: Range<u64>,
     unclaimed: Mutex<Option<ferro_ep::Tensor>>,
     claimed: OnceLock<Claimed>,
+    is_blocked: AtomicBool,
     /// The thread that is inside, or 0.
     owner: AtomicUsize,
     /// The storages that `matrix` has handed out, with their sizes. Only the owner locks it.
@@ -41,7 +43,7 @@ pub(crate) struct Pool {
 }
 
 struct Claimed {
-    _pool: Py<PyAny>,
+    pool: Py<PyAny>,
     /// The GPU and the pool's id, as PyTorch's functions take them.
     key: Py<PyTuple>,
     /// The stream that the heap serves. It is never set if the allocator cannot use the heap.
@@ -85,6 +87,7 @@ impl Pool {
             addresses: start..start + bytes as u64,
             unclaimed: Mutex::new(Some(block)),
             claimed: OnceLock::new(),
+            is_blocked: false.into(),
             owner: AtomicUsize::new(0),
             live: Mutex::default(),
         }
@@ -95,13 +98,32 @@ impl Pool {
         ENTERED.load(Ordering::Relaxed) > 0
     }
 
+    pub(crate) fn set_blocked(&self, is_blocked: bool) {
+        self.is_blocked.store(is_blocked, Ordering::Relaxed);
+    }
+
+    /// Blocks the pool. Returns the size of the heap if it holds no tensor and can get none, else 0.
+    pub(crate) fn block_if_unused(&self, py: Python<'_>) -> PyResult<usize> {
+        self.set_blocked(true);
+        let is_used = self.claimed.get().map_or(Ok(false), |claimed| {
+            let arguments = (&claimed.pool, self.gpu, self.addresses.start);
+            imported!(py, "ferro_ep._shared_memory", "holds_tensors")?.call1(arguments)?.extract()
+        })?;
+        let is_entered = self.owner.load(Ordering::Acquire) != 0;
+        Ok(if is_used || is_entered {
+            0
+        } else {
+            (self.addresses.end - self.addresses.start) as usize
+        })
+    }
+
     /// Directs this thread's allocations to the heap, if the rules allow it.
     pub(crate) fn enter(
         self: &Arc<Self>,
         py: Python<'_>,
         tensors: &Tensors,
     ) -> PyResult<Option<PoolScope>> {
-        if torch::is_capturing(py)? {
+        if self.is_blocked.load(Ordering::Relaxed) || torch::is_capturing(py)? {
             return Ok(None);
         }
         let stream = torch::current_stream(py, self.gpu)?;
@@ -204,7 +226,7 @@ impl Pool {
         let library = py.import("ferro_ep._native")?.filename()?;
         let pool = compat!(py, "new_pool")?.call1((self.gpu, library))?;
         let key = (self.gpu, pool.getattr("id")?).into_pyobject(py)?.unbind();
-        let new = || Claimed { _pool: pool.unbind(), key, stream: OnceLock::new() };
+        let new = || Claimed { pool: pool.unbind(), key, stream: OnceLock::new() };
         let claimed = self.claimed.get_or_init(new);
         let _scope = self.begin(py, claimed)?;
         let lands_in_heap = |bytes: usize| -> PyResult<bool> {

@@ -28,7 +28,7 @@ fn try_connect(
     network: Option<Network>,
     location: &Location,
 ) -> Result<Connected> {
-    let is_remote: &Vec<_> = &(0..group.size()).map(|rank| rank != group.rank()).collect();
+    let is_remote = (0..group.size()).map(|rank| rank != group.rank()).collect();
     let request =
         Request { network, location, is_remote, region_bytes: REGION_BYTES, timeout: TIMEOUT };
     Ok(Proxy::connect(group, &request)??)

@@ -120,7 +120,9 @@ fn a_rank_that_is_left_out_of_a_reconnect_reaches_nobody_until_the_next() {
 
             if rank < 2 {
                 let own = pair.lock().unwrap().extract_if(.., |it| it.rank() == rank).next();
-                proxy.reconnect(&own.unwrap(), &[0, 1]).unwrap();
+                proxy
+                    .reconnect(&crate::group::Members::new(&own.unwrap(), vec![0, 1], 3, 3))
+                    .unwrap();
                 port.post(copy(2, 2, 0, 0));
                 port.post(copy(1 - rank, 2, 0, 0));
                 wait_for(&proxy, 1 - rank, 2, 1);
@@ -137,7 +139,7 @@ fn a_rank_that_is_left_out_of_a_reconnect_reaches_nobody_until_the_next() {
             }
             barrier(group);
 
-            proxy.reconnect(group, &[0, 1, 2]).unwrap();
+            proxy.reconnect(group).unwrap();
             pass_round(&proxy, 2);
             let addresses =
                 |it: crate::kernel_args::ProxyRef| [it.region, it.commands, it.arrivals];

@@ -64,6 +64,8 @@ prop_compose! {
             layout: alignment.map_or(Layout::Compact, expert_major),
             capacity: Capacity::Spare(spare),
             masked: None,
+            as_fp8: false,
+            global_scale: None,
             in_rank_order: alignment.is_none() && seed % 2 == 0,
             tokens, experts, topk, pattern, wide_ids, routed_with_weights, dtype, values, payload,
             weighting, unsummed, biases, token_arenas, row_arenas, scale_arenas, seed,

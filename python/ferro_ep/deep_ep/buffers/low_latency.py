@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,9 +11,10 @@ from ferro_ep import _native
 from ferro_ep._engine import Shape, as_size, resolve_device
 from ferro_ep._group import AnyGroup
 from ferro_ep._roll_call import RollCall
-from ferro_ep._tensors import check_tensor, is_freed, matrix_shape, required
+from ferro_ep._tensors import as_global_scale, check_tensor, is_freed, matrix_shape, required
 from ferro_ep.deep_ep._arguments import (
     Payload,
+    as_produced,
     check_handle,
     check_statistics,
     pack,
@@ -22,6 +23,7 @@ from ferro_ep.deep_ep._arguments import (
 from ferro_ep.deep_ep._arrivals import Arrivals
 from ferro_ep.deep_ep._base import LEAST_TOPK, BaseBuffer, Sizes, channels
 from ferro_ep.deep_ep._endpoint import Endpoint, Limits, Route, Sent
+from ferro_ep.deep_ep._fp4 import as_swizzled
 from ferro_ep.deep_ep.utils.event import EventOverlap
 from ferro_ep.errors import InvalidArgumentError, UnsupportedError
 
@@ -37,6 +39,18 @@ class _SizeHint(int):
 
     tokens: int
     hidden: int
+
+
+class _Tokens(NamedTuple):
+    """What a dispatch sends, and in which form."""
+
+    x: Tensor
+    scales: Tensor | None = None
+    # One value for each token, which travels as the weight of each of its slots.
+    token_values: Tensor | None = None
+    quantize: str | None = None
+    global_scale: Tensor | None = None
+    tiled: bool = False
 
 
 class LowLatencyHandle:
@@ -74,7 +88,11 @@ class LowLatencyBuffer(BaseBuffer):
         self._shrinking: Endpoint | None = None
         hinted = self._hinted_limits(size_hint)
         if shrinks:
-            self._set_up_shrinking(resolve_device(None), hinted or _SHRINK_LIMITS)
+            masking = [it for it in self._endpoints if it.settings.mask_missing]
+            if masking:
+                self._shrinking = masking[-1]
+            else:
+                self._set_up_shrinking(resolve_device(None), hinted or _SHRINK_LIMITS)
             self._roll_call = RollCall(self._group, self._timeout)
         elif hinted is not None:
             self._endpoint_that_fits(resolve_device(None), hinted, decodes=True)
@@ -84,6 +102,12 @@ class LowLatencyBuffer(BaseBuffer):
         if self._shrinking is not None:
             self._roll_call.close()
         super().destroy()
+
+    def _rejoin(self, group: AnyGroup) -> None:
+        super()._rejoin(group)
+        if self._shrinking is not None:
+            self._roll_call.close()
+            self._roll_call = RollCall(self._group, self._timeout)
 
     @staticmethod
     def get_low_latency_rdma_size_hint(
@@ -126,46 +150,122 @@ class LowLatencyBuffer(BaseBuffer):
         use_ue8m0: bool = False,
         async_finish: bool = False,
         return_recv_hook: bool = False,
+        *,
+        use_nvfp4: bool = False,
+        x_global_scale: Tensor | None = None,
         **options_of_forks: Any,
     ) -> tuple[Payload, Tensor, LowLatencyHandle, EventOverlap, Hook]:
-        """Returns `[local experts, ranks * limit, hidden]` rows, counts, handle, event and hook."""
+        """Returns `[local experts, ranks * limit, hidden]` rows, counts, handle, event and hook.
+
+        `use_nvfp4` overrides `use_fp8`. The experts are then the rows' last dimension, and the
+        scales are swizzled.
+        """
         refuse(dispatch_wait_recv_cost_stats=dispatch_wait_recv_cost_stats, **options_of_forks)
-        _check_overlap(async_finish, return_recv_hook)
-        if use_fp8 and use_ue8m0 and not round_scale:
+        if use_nvfp4:
+            sent = _Tokens(x, None, None, "nvfp4", as_global_scale(x_global_scale), tiled=True)
+        elif use_fp8 and use_ue8m0 and not round_scale:
             raise InvalidArgumentError("UE8M0 holds only powers of two; pass round_scale=True")
-        limit = as_size("num_max_dispatch_tokens_per_rank", num_max_dispatch_tokens_per_rank)
-        local, capacity = self._local_experts(num_experts), limit * self._group.size
+        else:
+            # SGLang passes its model's global scale with every payload, so that has no effect here.
+            scale_format = "ue8m0" if use_ue8m0 else "power_of_two" if round_scale else "float32"
+            sent = _Tokens(x, quantize=scale_format if use_fp8 else None)
+        rows, scales, *rest = self._dispatch_by_expert(
+            *(sent, topk_idx, num_max_dispatch_tokens_per_rank, num_experts),
+            *(cumulative_local_expert_recv_stats, async_finish, return_recv_hook),
+        )
+        if use_nvfp4:
+            rows = rows.permute(1, 2, 0)
+        return pack(rows, scales), *rest
+
+    def low_latency_dispatch_fp4(
+        self,
+        x: Tensor,
+        x_scales: Tensor,
+        topk_idx: Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        per_token_scale: Tensor | None = None,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        swizzle_scales: bool = False,
+    ) -> tuple[tuple[Tensor, Tensor, Tensor | None], Tensor, LowLatencyHandle, EventOverlap, Hook]:
+        """`low_latency_dispatch` of NVFP4 that is quantized already, and arrives bit for bit.
+
+        The payload is the rows, their scales, and each row's `per_token_scale` if there is one.
+        """
+        sent = _Tokens(
+            x, required("x_scales", x_scales), per_token_scale, tiled=bool(swizzle_scales)
+        )
+        rows, scales, counts, handle, event, hook = self._dispatch_by_expert(
+            *(sent, topk_idx, num_max_dispatch_tokens_per_rank, num_experts),
+            *(None, async_finish, return_recv_hook),
+        )
+        plan, by_row = handle._route.plan, None
+        if per_token_scale is not None:
+            weights = plan.memory.view(torch.float32)[plan.layout.weights]
+            by_row = weights[: handle._route.rows].view(rows.shape[:2])
+        assert scales is not None
+        return (rows, scales, by_row), counts, handle, event, hook
+
+    def _dispatch_by_expert(
+        self,
+        sent: _Tokens,
+        topk_idx: Tensor,
+        limit: int,
+        experts: int,
+        stats: Tensor | None,
+        async_finish: bool,
+        return_recv_hook: bool,
+    ) -> tuple[Tensor, Tensor | None, Tensor, LowLatencyHandle, EventOverlap, Hook]:
+        _check_overlap(async_finish, return_recv_hook)
+        limit = as_size("num_max_dispatch_tokens_per_rank", limit)
+        local, capacity = self._local_experts(experts), limit * self._group.size
+        x, scales, weights, quantize, global_scale, tiled = sent
 
         with self._schedule(required("x", x).device, async_finish, None) as schedule:
             x, topk_idx = schedule.take("x", x), schedule.take("topk_idx", topk_idx)
-            stats = schedule.take("the statistics", cumulative_local_expert_recv_stats)
-            (tokens, hidden), topk = matrix_shape("x", x), matrix_shape("topk_idx", topk_idx)[1]
+            stats = schedule.take("the statistics", stats)
+            (tokens, _), topk = matrix_shape("x", x), matrix_shape("topk_idx", topk_idx)[1]
             if tokens > limit:
                 raise InvalidArgumentError(f"{tokens} tokens exceed the limit of {limit}; raise it")
             if stats is not None:
                 check_statistics(stats, x.device, local)
+            if weights is not None:
+                weights = schedule.take("per_token_scale", weights)
+                weights = check_tensor(
+                    "per_token_scale", weights, x.device, (tokens,), readable=True
+                )
+                weights = weights[:, None].expand(tokens, topk)
             if self._shrinking is None:
                 endpoint = self._endpoint(x, topk, limit, decodes=True)
             else:
                 endpoint = self._shrinking_for(x.device, Limits(limit, channels(x), topk))
 
-            shape = Shape(num_experts, topk, True, 1, capacity)
-            layout = _native.PlanLayout(endpoint.engine, shape, tokens, None)
-            scale_format = "ue8m0" if use_ue8m0 else "power_of_two" if round_scale else "float32"
+            layout = _native.PlanLayout(
+                endpoint.engine, Shape(experts, topk, True, 1, capacity), tokens, None
+            )
             out, scales, plan, pending = _native.dispatch(
-                *(layout, x, topk_idx, None, local * capacity),
-                quantize=scale_format if use_fp8 else None,
-                expert_capacity=capacity,
+                *(layout, x, topk_idx, weights, local * capacity),
+                scales=schedule.take("x_scales", scales),
+                quantize=quantize,
+                column_major=quantize is not None,
                 split=bool(return_recv_hook),
+                global_scale=schedule.take("x_global_scale", global_scale),
+                tiled=tiled,
             )
             route = Route(endpoint, plan, local * capacity)
             counts = route.expert_counts()
             hook = _hook(route, pending, stats)
             event = schedule.finish(out, scales, counts)
-        if scales is not None:
+        if scales is not None and tiled:
+            scales = as_swizzled(scales, local)
+        elif scales is not None and quantize is not None:
             scales = scales.view(local, -1, capacity).transpose(1, 2)
+        elif scales is not None:
+            scales = scales.view(local, capacity, -1)
+        hidden = x.shape[1] if sent.scales is None else channels(x)
         handle = LowLatencyHandle(route, (local, capacity, hidden), topk_idx)
-        return pack(out.view(local, capacity, hidden), scales), counts, handle, event, hook
+        return out.view(local, capacity, out.shape[1]), scales, counts, handle, event, hook
 
     def low_latency_combine(
         self,
@@ -179,11 +279,25 @@ class LowLatencyBuffer(BaseBuffer):
         return_recv_hook: bool = False,
         out: Tensor | None = None,
         combine_wait_recv_cost_stats: Tensor | None = None,
+        *,
+        use_fp8: bool = False,
+        overlap: bool = False,
+        packed_recv_count: Tensor | None = None,
+        comp_signal: Tensor | None = None,
+        block_m: int = 64,
+        threshold: int = 0,
+        num_sms: int | None = None,
+        src_signals: Tensor | None = None,
+        src_signal_expect_value: int = 0,
         **options_of_forks: Any,
     ) -> tuple[Tensor, EventOverlap, Hook]:
         """Returns the weighted sums, rounded once, the event and the hook.
 
         The kernel reads `topk_idx` again, and skips the slots that have become -1 since dispatch.
+        `use_fp8` is `ferro_ep.Buffer.combine`'s `as_fp8`. With `overlap`, a block of `block_m` rows
+        is read once its `comp_signal` has reached `threshold`, or an expert's rows once its
+        `src_signals` has reached `src_signal_expect_value`. The call then holds at most `num_sms`.
+        The handle knows the counts, so `packed_recv_count` is not read.
         """
         refuse(use_logfmt=use_logfmt, combine_wait_recv_cost_stats=combine_wait_recv_cost_stats)
         refuse(**options_of_forks)
@@ -200,13 +314,28 @@ class LowLatencyBuffer(BaseBuffer):
             ids = required("topk_idx", schedule.take("topk_idx", topk_idx))
             weights = schedule.take("topk_weights", topk_weights)
             check_tensor("topk_weights", weights, device, handle._slots)
-            sums, pending = _native.combine(
-                *(route.plan, x.flatten(0, 1), "unsummed"),
-                weights=weights,
-                topk_idx=ids,
-                out=schedule.take("out", out),
-                split=bool(return_recv_hook),
-            )
+            produced, usual_sms = None, None
+            if overlap:
+                signals = (
+                    schedule.take("comp_signal", comp_signal),
+                    schedule.take("src_signals", src_signals),
+                )
+                produced = as_produced(x, signals, block_m, threshold, src_signal_expect_value)
+                if num_sms is not None:
+                    usual_sms = route.endpoint.engine.set_sms(as_size("num_sms", num_sms))
+            try:
+                sums, pending = _native.combine(
+                    *(route.plan, x.flatten(0, 1), "unsummed"),
+                    weights=weights,
+                    topk_idx=ids,
+                    out=schedule.take("out", out),
+                    split=bool(return_recv_hook),
+                    as_fp8=bool(use_fp8),
+                    when_produced=produced,
+                )
+            finally:
+                if usual_sms is not None:
+                    route.endpoint.engine.set_sms(usual_sms)
             return sums, schedule.finish(sums), _hook(route, pending)
 
     def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> Tensor:
@@ -260,7 +389,7 @@ class LowLatencyBuffer(BaseBuffer):
         Unlike DeepEP's, it waits for them, and the other ranks are masked afterwards.
         """
         engine = self._masks().engine
-        self._check_not_destroyed()
+        self._check_usable()
         members, ended = self._roll_call.call()
         for rank in ended:
             engine.mask_dead(rank)

@@ -1,10 +1,14 @@
 //! The symmetric heap.
 
+mod remap;
+
 use std::sync::{Arc, Mutex};
 use std::{fmt, mem};
 
 use uuid::Uuid;
 
+pub(crate) use self::remap::HeapShape;
+use self::remap::Suspended;
 use super::allocation::{Allocator, round_up};
 use super::arena::{ALIGNMENT, Arena, HeapBlock};
 use super::choice::{Choice, choose};
@@ -38,6 +42,7 @@ pub struct SymmetricHeap {
     mapped: Vec<Spans>,
     arena: Arc<Mutex<Arena>>,
     warnings: Vec<String>,
+    suspended: Option<Suspended>,
 }
 
 impl SymmetricHeap {
@@ -155,12 +160,24 @@ impl SymmetricHeap {
             let (ranks, domains) = (spans.len(), domains.count());
             tracing::info!(ranks, domains, passed_over, "sharing memory by {kind} handle");
         }
-        let bases = spans.iter().map(|span| span.as_ref().map(|span| span.address)).collect();
+        let bases = addresses(&spans);
         let (base, bytes, mapped) = (own.address, own.bytes, vec![spans]);
         let mut arena = Arena::default();
         arena.push(own);
         let arena = Arc::new(Mutex::new(arena));
-        Self { peers, domains, kind, bases, base, bytes, granularity, mapped, arena, warnings }
+        Self {
+            peers,
+            domains,
+            kind,
+            bases,
+            base,
+            bytes,
+            granularity,
+            mapped,
+            arena,
+            warnings,
+            suspended: None,
+        }
     }
 
     /// Maps at least `extra_bytes` more behind the same addresses. Collective, with equal sizes.
@@ -174,8 +191,7 @@ impl SymmetricHeap {
         }
         let extent = self.next_extent(extra_bytes)?;
         let own = Allocator::new(self.location(), self.kind).allocate(extent);
-        let ends: Vec<_> =
-            self.bases.iter().map(|base| base.map(|base| base + self.bytes as u64)).collect();
+        let ends = ends(&self.mapped);
         let (own, spans) = share(group, &self.peers, &self.domains, Some(self.kind), own, &ends)??;
         self.bytes += own.bytes;
         self.mapped.push(spans);
@@ -289,6 +305,16 @@ impl SymmetricHeap {
     pub(crate) fn check_group(&self, group: &dyn Bootstrap, stage: &'static str) -> Result<()> {
         self.peers.group_id.check(group, stage)
     }
+}
+
+fn addresses(spans: &Spans) -> Vec<Option<u64>> {
+    spans.iter().map(|span| span.as_ref().map(|span| span.address)).collect()
+}
+
+/// Where each rank's next part must be mapped. Empty if nothing is mapped yet.
+fn ends(mapped: &[Spans]) -> Vec<Option<u64>> {
+    let end = |span: &Option<Span>| span.as_ref().map(|span| span.address + span.bytes as u64);
+    mapped.last().into_iter().flatten().map(end).collect()
 }
 
 /// Offers `own` and maps what the others offer, which must be as large. If `addresses` is not

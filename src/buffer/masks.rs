@@ -7,12 +7,10 @@ use super::carrier::OverProxy;
 use crate::api::config::within;
 use crate::api::view::{DType, Owner, View, ViewMut};
 use crate::error::{Error, Result};
-use crate::group::{Bootstrap, agree, gather};
 use crate::kernel_args::{self, WindowState};
 
 const MASKED: u64 = offset_of!(WindowState, control.masked) as u64;
 const ENTERED_EPOCH: usize = offset_of!(WindowState, signals.entered_epoch);
-const CONTROL: usize = offset_of!(WindowState, control);
 
 impl Buffer {
     /// Carries on without `rank`. All other ranks must do so between the same two calls, but none
@@ -26,8 +24,12 @@ impl Buffer {
     /// This writes to that rank's memory to tell it, or in another NVLink domain sends it a message.
     /// If its process has ended, use [`mask_dead`](Self::mask_dead).
     pub fn mask(&mut self, rank: usize) -> Result<()> {
-        self.check_maskable(rank)?;
-        if !self.dead_ranks.contains(&rank) {
+        self.check_maskable(rank).and(self.roster.check_running())?;
+        self.enqueue_mask(rank)
+    }
+
+    pub(super) fn enqueue_mask(&mut self, rank: usize) -> Result<()> {
+        if self.roster.may_be_alive(rank) {
             self.tell_masked(rank)?;
         }
         let word = self.window.address() + MASKED + (rank * size_of::<u32>()) as u64;
@@ -36,7 +38,7 @@ impl Buffer {
     }
 
     fn tell_masked(&mut self, rank: usize) -> Result<()> {
-        let (window, theirs) = (self.window.address(), self.windows[rank]);
+        let (window, theirs) = (self.window.address(), self.roster.window(rank));
         match self.over_proxy().filter(|_| theirs == 0) {
             Some(OverProxy { proxy, mailboxes }) => {
                 proxy.wake();
@@ -52,14 +54,15 @@ impl Buffer {
 
     /// [`mask`](Self::mask) for a rank whose process has ended. Neither this nor any later call or
     /// [`regroup`](Self::regroup) touches its memory, which fabric and legacy handles may have taken
-    /// with it. Call it before you regroup without that rank.
+    /// with it. Call it before you regroup without that rank, or replace it.
     ///
     /// The rank is not told. If it is in fact alive, its next call can spoil a sum of the others,
     /// and then times out and aborts them.
     pub fn mask_dead(&mut self, rank: usize) -> Result<()> {
         self.check_maskable(rank)?;
-        self.dead_ranks.push(rank);
-        self.mask(rank)
+        self.roster.set_dead(rank, true);
+        // Otherwise the next regroup masks it.
+        if self.roster.check_running().is_ok() { self.enqueue_mask(rank) } else { Ok(()) }
     }
 
     fn check_maskable(&self, rank: usize) -> Result<()> {
@@ -77,6 +80,7 @@ impl Buffer {
     /// Sets i32 `[ranks, 1]` to 1 for each masked rank and to 0 for the others, as
     /// [`copy`](Self::copy) would. Local.
     pub fn copy_masks(&mut self, to: ViewMut<'_>) -> Result<()> {
+        self.roster.check_running()?;
         let (address, shape) = (self.window.address() + MASKED, [self.ranks(), 1]);
         self.copy(View::new(address, DType::I32, shape, self.backend(), Owner::Buffer(self.id)), to)
     }
@@ -88,46 +92,13 @@ impl Buffer {
         Ok((0..self.ranks()).filter(|&rank| masks[rank] != 0).collect())
     }
 
-    /// Starts afresh with the ranks of `group`, which are all or some of this buffer's, in any
-    /// order. Collective over those. They keep their ranks and experts, and all others are
-    /// [masked](Self::mask).
-    ///
-    /// A poisoned buffer works again. Tensors and graphs stay valid, plans must be routed again, and
-    /// unfinished calls are abandoned. The other collectives that take a group still need all ranks.
-    pub fn regroup(&mut self, group: &dyn Bootstrap) -> Result<()> {
-        self.check_can_lose_ranks()?;
-        // SAFETY: that is the field's offset, and only this rank writes it.
-        let own = unsafe { self.read_state::<kernel_args::Control>(CONTROL) };
-        let offer = own.map(|own| (self.heap.id(), self.rank(), own.completed_calls));
-        let members = gather(group, "regroup", offer)?;
-        let mut ranks: Vec<_> = members.iter().map(|&(_, rank, _)| rank).collect();
-        ranks.sort_unstable();
-        ranks.dedup();
-        let is_own =
-            members.iter().all(|&(id, rank, _)| id == self.heap.id() && rank < self.ranks());
-        let distinct = is_own && ranks.len() == members.len();
-        let checked = distinct.then_some(()).ok_or_else(|| {
-            Error::invalid(
-                "the group holds ranks of different buffers",
-                "regroup one buffer at a time",
-            )
-        });
-        agree(group, "check the group", checked)?;
-
-        // No flag is ahead of its sender's last completed call by more than two.
-        let epoch = members.iter().map(|&(.., calls)| calls).max().unwrap_or(0);
-        let restarted = self.restart(&ranks, epoch.saturating_add(2));
-        agree(group, "restart the buffer", restarted)?;
-        if let Some(over_proxy) = self.over_proxy() {
-            let in_group_order: Vec<_> = members.iter().map(|&(_, rank, _)| rank).collect();
-            over_proxy.proxy.reconnect(group, &in_group_order)?;
-        }
-        self.failures.reset();
-        self.split_calls.abandon();
-        Ok(())
+    /// The ranks that have never joined, are [dead](Self::mask_dead), or were left out of a call that
+    /// changed the buffer's memory. Local.
+    pub fn absent_ranks(&self) -> Vec<usize> {
+        (0..self.ranks()).filter(|&rank| !self.roster.may_be_alive(rank)).collect()
     }
 
-    fn check_can_lose_ranks(&self) -> Result<()> {
+    pub(super) fn check_can_lose_ranks(&self) -> Result<()> {
         if !self.is_over_group() {
             return Ok(());
         }
@@ -135,30 +106,5 @@ impl Buffer {
             "a buffer whose group carries rows between NVLink domains cannot do without a rank",
             "use the network libfabric or verbs, or create a new buffer on the ranks that are left",
         ))
-    }
-
-    fn restart(&mut self, members: &[usize], epoch: u64) -> Result<()> {
-        let generation = kernel_args::sequence(epoch) as u32;
-        let control =
-            kernel_args::Control { completed_calls: epoch, generation, ..Default::default() };
-        // SAFETY: as in `regroup`.
-        unsafe { self.write_state(CONTROL, &[control]) }?;
-        self.dead_ranks.retain(|rank| !members.contains(rank));
-        // Masked ranks abort nobody, so this comes before `timed_out_rank` is cleared.
-        (0..self.ranks())
-            .filter(|rank| !members.contains(rank))
-            .try_for_each(|rank| self.mask(rank))?;
-        // SAFETY: both are words of the window's state, and no member has a call in flight.
-        unsafe {
-            self.write_state(offset_of!(WindowState, signals.timed_out_rank), &[0_u64])?;
-            self.write_state(ENTERED_EPOCH, &[epoch])?;
-        }
-        // The proxy's ring and counters are about to start from zero, and so must what follows them.
-        if let Some(layout) = self.mailboxes().map(|mailboxes| mailboxes.layout) {
-            let state = self.window.address() + u64::from(layout.state);
-            // SAFETY: the state and the flags lie between those offsets of the window.
-            unsafe { self.executor.zero(state, (layout.mailboxes - layout.state) as usize) }?;
-        }
-        self.executor.drain()
     }
 }
