@@ -12,10 +12,12 @@ CONFORMANCE := test --locked --workspace --test conformance
 # For tests that move few rows, and so take longer to optimise than to run.
 UNOPTIMISED := $(foreach p,ferro-ep ferro-ep-python,--config profile.dev.package.$(p).opt-level=0)
 WITHOUT_KERNELS := FERRO_EP_CUDA_ARCHS=none
+PREFIX ?= /usr/local
 PYTHON := .tools/python/bin/python
 LIBRARY := libferro_ep_native.so
 EXTENSION := python/ferro_ep/_native.abi3.so
-CXX_FILES = $(shell find csrc simulator tests python -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.[ch]pp')
+CXX_FILES = $(shell find csrc simulator tests python examples c/src c/tests -regextype egrep \
+	-regex '.*\.(cuh?|[ch](pp)?)')
 CAN_MAKE_HOSTS = $(shell unshare --net --mount true 2>/dev/null && echo yes)
 REPORT_SKIPS = $(if $(CAN_MAKE_HOSTS),,@echo "SKIPPED: test-hosts, which needs the privilege to make namespaces")
 CAN_RUN_GUEST := $(shell grep -sqx ID=debian /etc/os-release && [ "$$(uname -m)" = x86_64 ] && echo yes)
@@ -27,9 +29,9 @@ side-by-side = $(SUBMAKE) $(1) & $(SUBMAKE) $(2); status=$$?; wait $$! && exit $
 # Has cargo start each test program through another program.
 runner = --config 'target."cfg(all())".runner = "$(1)"'
 
-.PHONY: build run wheel bench setup debug extension gpu-suite python-suite
+.PHONY: build run install header wheel bench setup debug extension gpu-suite python-suite
 .PHONY: test test-simulator sweep-simulator test-rust test-unit test-hosts test-mpich test-python
-.PHONY: test-training test-rdma test-libfabric-2 test-frameworks test-in-real-time can-make-hosts
+.PHONY: test-c test-training test-rdma test-libfabric-2 test-frameworks test-in-real-time can-make-hosts
 .PHONY: lint lint-rust lint-python lint-cuda
 .PHONY: ci check-api check-docs check-kernels check-no-mpi check-scripts check-packages
 
@@ -40,6 +42,14 @@ build: setup
 # Replays a real model's routing on 8 ranks: on the GPU if there is one, else on the host.
 run: build
 	scripts/run
+
+# The C library, with its header, pkg-config file and CMake package.
+install: setup
+	$(CARGO) build --locked --release --package ferro-ep-c
+	scripts/install-c $(TARGET)/release '$(DESTDIR)$(PREFIX)'
+
+header: setup
+	FERRO_EP_WRITE_HEADER=1 $(CARGO) test --locked --workspace --test header
 
 # pip brings all that this build needs.
 wheel:
@@ -70,7 +80,7 @@ test: setup
 # These often wait for a deadline. The simulator keeps its own time, so `test` gives it the CPU that
 # they leave idle.
 test-in-real-time: test-rust
-	$(call side-by-side,test-python,$(if $(CAN_MAKE_HOSTS),test-hosts) test-unit test-mpich)
+	$(call side-by-side,test-python,$(if $(CAN_MAKE_HOSTS),test-hosts) test-unit test-c test-mpich)
 
 test-rust: debug
 	$(CARGO) test --locked --workspace --bins --test '*' -- --skip simulator::
@@ -130,6 +140,10 @@ test-mpich: debug
 	MPICC=mpicc.mpich $(WITHOUT_KERNELS) FERRO_EP_MPICH_PROGRAM=$(MPICH)/debug/ferro-ep \
 		$(CLI_TESTS) --target-dir $(MPICH) $(UNOPTIMISED) -- --include-ignored under_mpich without_kernels
 
+test-c: debug
+	scripts/setup cmake
+	scripts/test-c $(TARGET)/debug
+
 test-python: extension
 	scripts/setup python
 	PYTHONPATH=$(abspath python) $(PYTHON) -m pytest -m 'not slow'
@@ -147,6 +161,7 @@ test-frameworks: extension
 
 # Packs dist/gpu-suite, whose `run` script needs neither Rust nor this checkout.
 gpu-suite: build python-suite
+	$(SUBMAKE) install PREFIX=dist/gpu-suite/c
 	CARGO=$(CARGO) scripts/pack-gpu-suite dist/gpu-suite
 
 # The package, its tests and its programs, laid out as they are here.
@@ -202,6 +217,7 @@ check-no-mpi:
 	scripts/setup lint
 	$(CARGO) clippy $(NO_MPI) -- -D warnings
 	! $(CARGO) tree $(NO_MPI) --edges no-dev | grep mpi-sys
+	! $(CARGO) tree --locked --package ferro-ep-c --edges no-dev | grep mpi-sys
 
 check-scripts:
 	scripts/setup workflow

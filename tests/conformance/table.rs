@@ -238,6 +238,13 @@ pub const SCENARIOS: &[(&str, Scenario, Columns)] = rows! {
     masks::ranks_of_different_buffers_cannot_regroup => H | T | D,
     masks::a_missing_rank_is_masked => HL | HDL | LL | DL | NET | APART,
 
+    membership::any_rank_can_be_replaced => H | HD | T | LL | D | DL,
+    membership::an_absent_rank_joins_later => H | HD | T | LL | D | DL,
+    membership::survivors_grow_and_register_and_close => H | HD | T | D,
+    membership::a_newcomer_that_does_not_fit_changes_nothing => H | HD,
+    membership::a_suspended_buffer_refuses_calls_and_resumes => H | HD | T | LL | D | DL,
+    membership::a_rank_is_replaced_during_a_suspension => H | HD | LL | DL,
+
     decode::a_decode_step => HL | HDL | LL | DL | NET,
     decode::a_few_tokens_of_any_payload => LL,
     decode::offered_rows_are_pushed_if_a_peer_offers_none => LL,
@@ -276,6 +283,7 @@ pub const SCENARIOS: &[(&str, Scenario, Columns)] = rows! {
     graphs::graphs_and_eager_calls_share_a_buffer_in_any_order => T | LL | D | DL | UNSIMULATED,
     graphs::a_send_phase_waits_for_nobody_and_replays_in_a_graph_of_its_own => LL | DL | UNSIMULATED,
     graphs::a_call_that_waits_is_refused_and_the_capture_goes_on => T | D | UNSIMULATED,
+    graphs::a_graph_outlives_a_suspension_and_the_replacement_of_a_peer => T | LL | D | DL | UNSIMULATED,
     graphs::every_replay_reports_a_short_budget => T | D | UNSIMULATED,
     graphs::a_call_over_the_group_is_refused_and_the_capture_survives => G,
     graphs::a_replay_between_the_phases_of_a_call_leaves_it_alone => LL | DL | UNSIMULATED,

@@ -3,6 +3,7 @@
 mod domains;
 mod green_contexts;
 mod hardware;
+mod membership;
 mod transport;
 mod waits;
 mod warnings;

@@ -13,6 +13,7 @@ use crate::harness::Arena::{Ordinary, Shared};
 use crate::harness::{
     Call, Capacity, EXPERT_MAJOR, LAYOUTS, Pattern, Prepared, Rank, RankFixture, Step, assert_says,
 };
+use crate::scenarios::membership::replace;
 use ferro_ep::reference::noise::Seed;
 
 /// With the smallest ring.
@@ -249,4 +250,39 @@ pub fn replays_after_a_lost_rank_give_nan_and_an_error(rank: Rank) {
             layers.iter().for_each(|layer| layer.check_nan(fixture, call));
         }
     });
+}
+
+pub fn a_graph_outlives_a_suspension_and_the_replacement_of_a_peer(rank: Rank) {
+    let config = || rank.config(300, 272, 4);
+    let step = Step { layout: EXPERT_MAJOR, capacity: Capacity::WorstCase, ..Step::default() };
+    let captured = |fixture: &mut RankFixture| {
+        let stream = new_stream(fixture);
+        fixture.buffer.set_stream(&stream).unwrap();
+        let mut prepared = Prepared::new(fixture, &step);
+        (capture(fixture, &stream, |buffer| prepared.enqueue_all(buffer)), prepared)
+    };
+    let check = |fixture: &mut RankFixture, (graph, prepared): &(CudaGraph, Prepared)| {
+        prepared.poison_outputs(fixture);
+        replay(fixture, graph).unwrap();
+        prepared.check_all(fixture);
+    };
+    let mut fixture = RankFixture::new(rank, rank.buffer(config()));
+    let mut layer = captured(&mut fixture);
+    check(&mut fixture, &layer);
+
+    fixture = replace(fixture, 1, config(), |it| it.buffer.regroup(rank.group).unwrap());
+    if rank.index() == 1 {
+        layer = captured(&mut fixture);
+    } else {
+        // Those of the newcomer's capture.
+        (0..2).for_each(|_| rank.barrier());
+    }
+    check(&mut fixture, &layer);
+
+    fixture.suspend();
+    fixture.resume();
+    // That writes the inputs which lay in the heap again.
+    layer.1.reseed(&mut fixture, 2);
+    check(&mut fixture, &layer);
+    fixture.close();
 }

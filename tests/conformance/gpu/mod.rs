@@ -3,6 +3,7 @@
 mod crowded;
 pub mod graphs;
 mod large;
+mod sleep;
 mod soak;
 mod streams;
 
@@ -20,6 +21,7 @@ pub const TESTS: &[Test] = rows! {
     crowded::budgets_that_do_not_fit_the_gpu_are_refused => Gpu,
     large::expert_rows_past_4_gib => Gpu,
     large::tokens_past_4_gib => Gpu,
+    sleep::a_hundred_cycles => Gpu,
     soak::a_million_mixed_calls => Gpu,
     soak::thousands_of_wide_sums_for_one_rank => Gpu,
     streams::cudarc_slices_are_used_in_the_order_of_their_stream => Gpu,

@@ -51,7 +51,7 @@ impl Snapshot {
 }
 
 /// Free GPU memory, open descriptors and resident pages.
-fn resources(rank: Rank) -> Option<[usize; 3]> {
+pub fn resources(rank: Rank) -> Option<[usize; 3]> {
     rank.barrier();
     let found = (rank.index() == 0).then(|| {
         let statm = fs::read_to_string("/proc/self/statm").unwrap();

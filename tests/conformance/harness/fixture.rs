@@ -22,17 +22,20 @@ pub struct RankFixture<'a> {
     pub rank: Rank<'a>,
     pub buffer: Buffer,
     /// Tensors are cut from these, since the driver's allocator is too slow for thousands of steps.
-    arenas: [Tensor; 2],
+    ordinary: Tensor,
+    /// `None` while the buffer is suspended.
+    shared: Option<Tensor>,
     free: Mark,
 }
 
 impl<'a> RankFixture<'a> {
     pub fn new(rank: Rank<'a>, mut buffer: Buffer) -> Self {
         let bytes = rank.arena_bytes();
-        let arenas = [Memory::Ordinary, Memory::Shared]
+        let [ordinary, shared] = [Memory::Ordinary, Memory::Shared]
             .map(|memory| buffer.alloc([bytes, 1], DType::U8, memory).unwrap());
         let range = |arena: &Tensor| arena.view().address()..arena.view().address() + bytes as u64;
-        Self { rank, buffer, free: [range(&arenas[0]), range(&arenas[1]), 0..0], arenas }
+        let free = [range(&ordinary), range(&shared), 0..0];
+        Self { rank, buffer, ordinary, shared: Some(shared), free }
     }
 
     /// Makes the caller's memory the arena of [`Arena::Lent`].
@@ -71,9 +74,32 @@ impl<'a> RankFixture<'a> {
         outcome
     }
 
+    /// All that was cut from the shared arena is lost.
+    pub fn suspend(&mut self) {
+        self.shared = None;
+        self.buffer.suspend(self.rank.group).unwrap();
+    }
+
+    pub fn resume(&mut self) {
+        self.buffer.resume(self.rank.group).unwrap();
+        let bytes = self.rank.arena_bytes();
+        let shared = self.buffer.alloc([bytes, 1], DType::U8, Memory::Shared).unwrap();
+        assert_eq!(shared.view().address() + bytes as u64, self.free[Arena::Shared as usize].end);
+        self.shared = Some(shared);
+    }
+
+    /// The buffer, and the ordinary arena.
+    pub fn into_parts(self) -> (Buffer, Tensor) {
+        (self.buffer, self.ordinary)
+    }
+
+    pub fn into_buffer(self) -> Buffer {
+        self.buffer
+    }
+
     pub fn close(self) {
-        self.rank.barrier();
-        drop(self.arenas);
-        self.buffer.close(self.rank.group).unwrap();
+        let rank = self.rank;
+        rank.barrier();
+        self.into_buffer().close(rank.group).unwrap();
     }
 }

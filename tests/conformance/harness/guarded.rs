@@ -174,7 +174,8 @@ impl Guarded {
             let (row, group_rows) = (index / columns, self.capacity.unwrap_or(usize::MAX));
             let row_start = (row - row % group_rows) * columns + row % group_rows * self.strides[0];
             let mut element = row_start + index % columns * self.strides[1];
-            if self.is_tiled {
+            // Other widths have no tiles, and are only there to be refused.
+            if self.is_tiled && columns.is_multiple_of(4) {
                 let row = tiled_rows(row - row % group_rows, self.capacity) + row % group_rows;
                 let tile = row / 128 * (columns / 4) + index % columns / 4;
                 element = tile * 512 + row % 32 * 16 + row % 128 / 32 * 4 + index % 4;

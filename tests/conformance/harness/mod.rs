@@ -8,6 +8,7 @@ mod prepared;
 pub mod replicas;
 pub mod simulator;
 mod step;
+mod survivors;
 mod test_config;
 mod values;
 
@@ -15,7 +16,8 @@ pub use fixture::{Arena, RankFixture};
 pub use guarded::{Guarded, Strides};
 pub use prepared::{Call, Prepared};
 pub use step::{Capacity, EXPERT_MAJOR, LAYOUTS, Pattern, Payload, Step, Weighting};
-pub use test_config::{Rank, Scenario, TestConfig};
+pub use survivors::{LOST, Survivors};
+pub use test_config::{FIGURES, Rank, Scenario, TestConfig};
 pub use values::Values;
 
 /// Requires an error whose message has all of `words`.

@@ -21,6 +21,8 @@ const GROUP_TIMEOUT: Duration = Duration::from_secs(120);
 const IS_RANK: &str = "FERRO_EP_TEST_RANK";
 /// How many SMs all ranks may take together, where other tests run on the GPU at the same time.
 const SM_LIMIT: &str = "FERRO_EP_TEST_SMS";
+/// How a line starts that a rank wants shown even if its test passes.
+pub const FIGURES: &str = "figures: ";
 const DEFAULT_SMS: usize = 16;
 const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
 
@@ -127,6 +129,7 @@ impl TestConfig {
         let output = job.output().expect("no mpirun");
         let log = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         assert!(output.status.success(), "{log}");
+        log.lines().filter(|line| line.starts_with(FIGURES)).for_each(|line| println!("{line}"));
         assert_eq!(log.matches("passed on every rank").count(), scenarios.len(), "{log}");
     }
 
@@ -243,6 +246,14 @@ impl<'a> Rank<'a> {
 
     pub fn buffer(self, config: ConfigBuilder) -> Buffer {
         let mut buffer = Buffer::new(self.group, &config.build().unwrap()).unwrap();
+        buffer.set_on_failure(ferro_ep::OnFailure::Quiet);
+        buffer
+    }
+
+    /// Joins a buffer as this rank, with the ranks of `group`.
+    pub fn join(self, group: &dyn Bootstrap, config: ConfigBuilder) -> Buffer {
+        let config = config.build().unwrap();
+        let mut buffer = Buffer::join(group, &config, self.index(), self.count()).unwrap();
         buffer.set_on_failure(ferro_ep::OnFailure::Quiet);
         buffer
     }

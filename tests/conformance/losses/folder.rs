@@ -38,12 +38,12 @@ impl FolderGroup {
 }
 
 /// The file appears whole or not at all.
-fn write_atomically(path: &Path, bytes: &[u8]) {
+pub fn write_atomically(path: &Path, bytes: &[u8]) {
     let draft = PathBuf::from(format!("{}.draft", path.display()));
     fs::write(&draft, bytes).and_then(|()| fs::rename(draft, path)).unwrap();
 }
 
-fn await_file(path: &Path, deadline: Instant) -> Option<Vec<u8>> {
+pub fn await_file(path: &Path, deadline: Instant) -> Option<Vec<u8>> {
     loop {
         let late = Instant::now() > deadline;
         match fs::read(path) {

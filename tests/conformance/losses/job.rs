@@ -43,9 +43,23 @@ impl Job<'_> {
     }
 }
 
-struct Victim(Child);
+/// A process that is killed when this is dropped.
+pub struct Victim(Child);
 
 impl Victim {
+    /// Starts the test `name` again, with a `variable` that tells it what to do.
+    pub fn start(name: &str, variable: &str, order: String) -> Self {
+        let mut command = Command::new(env::current_exe().unwrap());
+        command.args([name, "--exact", "--include-ignored", "--nocapture"]).stdout(Stdio::null());
+        Self(
+            command.env(variable, order).env_remove("CUDA_DEVICE_MAX_CONNECTIONS").spawn().unwrap(),
+        )
+    }
+
+    pub fn succeeds(&mut self) -> bool {
+        self.0.wait().unwrap().success()
+    }
+
     fn end(&mut self) {
         self.0.kill().and_then(|()| self.0.wait()).unwrap();
     }
@@ -76,11 +90,8 @@ pub fn run_jobs(
     let test = thread::current().name().unwrap().to_owned();
     let run = |number: usize| {
         let (folder, ranks, work) = (tempfile::tempdir().unwrap(), ranks(number), &work);
-        let mut command = Command::new(env::current_exe().unwrap());
-        command.args([&test, "--exact", "--include-ignored", "--nocapture"]).stdout(Stdio::null());
-        command.env(VICTIM, format!("{number} {}", folder.path().display()));
-        let victim =
-            Mutex::new(Victim(command.env_remove("CUDA_DEVICE_MAX_CONNECTIONS").spawn().unwrap()));
+        let order = format!("{number} {}", folder.path().display());
+        let victim = Mutex::new(Victim::start(&test, VICTIM, order));
         thread::scope(|scope| {
             for rank in 0..ranks - 1 {
                 let job = Job { number, rank, ranks, folder: folder.path(), victim: Some(&victim) };

@@ -2,6 +2,7 @@
 
 mod folder;
 mod job;
+mod replacement;
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -14,6 +15,7 @@ use ferro_ep::{Backend, Buffer, ConfigBuilder, Error};
 use nix::sys::signal::Signal;
 
 use self::job::{Job, run_jobs};
+use self::replacement::kill_and_replace;
 use crate::harness::{Arena, EXPERT_MAJOR, LAYOUTS, Prepared, Rank, RankFixture, Step, TestConfig};
 use crate::suite::Needs::{Gpu, Nothing};
 use crate::suite::Test;
@@ -205,6 +207,10 @@ pub const TESTS: &[Test] = &[
     ("ranks_are_lost_across_domains", ranks_are_lost_across_domains, Nothing),
     ("a_rank_is_killed_at_each_point_of_set_up", a_rank_is_killed_at_each_point_of_set_up, Nothing),
     ("a_mapping_outlives_its_exporter", a_mapping_outlives_its_exporter, Nothing),
+    ("fifty_ranks_are_replaced", || kill_and_replace(TestConfig::HOST.latency(), 50), Nothing),
+    ("ranks_are_replaced_across_domains", || kill_and_replace(TestConfig::HOST.two_nodes(), 8), Nothing),
+    ("gpu_replacements::in_one_domain", || kill_and_replace(TestConfig::GPU.latency(), 5), Gpu),
+    ("gpu_replacements::across_domains", || kill_and_replace(TestConfig::GPU.latency().two_nodes(), 5), Gpu),
     ("gpu_by_fd::in_a_call", || gpu_ranks_are_lost_in_both_protocols(Fd), Gpu),
     ("gpu_by_fd::across_domains", gpu_ranks_are_lost_across_domains, Gpu),
     ("gpu_by_fd::late_in_set_up", || a_gpu_rank_is_killed_late_in_set_up(Fd), Gpu),

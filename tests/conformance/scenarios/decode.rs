@@ -225,7 +225,9 @@ pub fn the_capacity_decides_the_mode_and_bounds_the_buffer(rank: Rank) {
 pub fn a_buffer_for_prefill_also_decodes(rank: Rank) {
     rank.with(rank.config(300, 272, 4).mode(None).ring_bytes(2 << 20), |fixture| {
         for layout in LAYOUTS {
-            let cases = [(20, Mode::Latency), (40, Mode::Throughput), (2, Mode::Latency)];
+            // More ranks raise the ring, which then fits more tokens.
+            let too_many = if rank.count() <= 4 { 40 } else { 290 };
+            let cases = [(20, Mode::Latency), (too_many, Mode::Throughput), (2, Mode::Latency)];
             let mut steps = cases.map(|(limit, mode)| {
                 let (tokens, row_arenas) = (vec![limit, 1, limit / 2], vec![Arena::Ordinary]);
                 let step = Step { layout, tokens, row_arenas, ..Step::default() };

@@ -104,7 +104,7 @@ pub fn a_dispatch_that_cannot_be_split_warns_once(rank: Rank) {
 }
 
 pub fn a_buffer_for_prefill_splits_no_call_and_warns_once(rank: Rank) {
-    rank.with(rank.config(300, 272, 4).mode(None), |fixture| {
+    rank.with(rank.config(300, 272, 4).mode(None).ring_bytes(8 << 20), |fixture| {
         let at_set_up = fixture.buffer.warnings().len();
         let mut prepared = Prepared::new(fixture, &Step::default());
         let spec = prepared.placement.spec(rank.index()).common_max_tokens(64);

@@ -6,36 +6,11 @@ use ferro_ep::group::Bootstrap;
 use ferro_ep::{ConfigBuilder, Error};
 
 use crate::harness::{
-    Arena, Call, EXPERT_MAJOR, LAYOUTS, Prepared, Rank, RankFixture, Step, assert_says,
+    Arena, Call, EXPERT_MAJOR, LAYOUTS, LOST, Prepared, Rank, RankFixture, Step, Survivors,
+    assert_says,
 };
 
-/// The rank that the others are usually compared with.
-const LOST: usize = 0;
 const DEADLINE: Duration = Duration::from_millis(1000);
-
-/// The other ranks, on top of the whole group. The lost rank answers their all-gathers with
-/// nothing, and never touches its buffer meanwhile.
-struct Survivors<'a> {
-    all: &'a dyn Bootstrap,
-    /// Otherwise all keep their ranks, and the lost one seems to send zeros.
-    renumbered: bool,
-}
-
-impl Bootstrap for Survivors<'_> {
-    fn rank(&self) -> usize {
-        self.all.rank() - usize::from(self.renumbered)
-    }
-
-    fn size(&self) -> usize {
-        self.all.size() - usize::from(self.renumbered)
-    }
-
-    fn all_gather(&self, bytes: &[u8]) -> ferro_ep::Result<Vec<Vec<u8>>> {
-        let marked = self.all.all_gather(&[&[1], bytes].concat())?;
-        let lost = (!self.renumbered).then(|| vec![0; bytes.len()]);
-        Ok(lost.into_iter().chain(marked[1..].iter().map(|bytes| bytes[1..].to_vec())).collect())
-    }
-}
 
 /// Runs `first` on all ranks and `then` on the survivors. The lost rank must then find itself
 /// masked, and all must work again once they have regrouped.
@@ -45,19 +20,15 @@ fn without_a_rank(
     first: impl FnOnce(&mut RankFixture) -> Prepared,
     then: impl FnOnce(&mut RankFixture, &mut Prepared, &dyn Bootstrap),
 ) {
-    let [survivors, renumbered] =
-        [false, true].map(|renumbered| Survivors { all: rank.group, renumbered });
+    let [survivors, renumbered] = Survivors::of(rank);
     rank.with(config, |fixture| {
         let mut prepared = first(fixture);
-        if rank.index() == LOST {
-            while rank.group.all_gather(&[]).unwrap().iter().any(|bytes| !bytes.is_empty()) {}
-        } else {
+        Survivors::run(rank, || {
             fixture.rank = Rank { group: &survivors, ..rank };
             then(fixture, &mut prepared, &renumbered);
             assert_eq!(fixture.buffer.masked_ranks().unwrap(), [LOST]);
-            rank.barrier();
             fixture.rank = rank;
-        }
+        });
 
         // Across domains, a dispatch may find all that it needs, and so never wait.
         let call = if fixture.buffer.network().is_some() { Call::Dispatch } else { Call::Combine };
@@ -111,21 +82,17 @@ pub fn a_masked_rank_is_left_out(rank: Rank) {
 /// `mask` and `regroup` tell a rank by a write to its window, so one that later finds itself
 /// unmasked was not written to.
 pub fn a_dead_rank_is_never_written_to(rank: Rank) {
-    let [survivors, renumbered] =
-        [false, true].map(|renumbered| Survivors { all: rank.group, renumbered });
+    let [survivors, renumbered] = Survivors::of(rank);
     rank.with(rank.config(64, 272, 4).timeout(DEADLINE), |fixture| {
         let mut prepared = dispatched(fixture, &Step { layout: EXPERT_MAJOR, ..Step::default() });
-        if rank.index() == LOST {
-            while rank.group.all_gather(&[]).unwrap().iter().any(|bytes| !bytes.is_empty()) {}
-        } else {
+        Survivors::run(rank, || {
             fixture.rank = Rank { group: &survivors, ..rank };
             fixture.buffer.mask_dead(LOST).unwrap();
             combine_without_the_lost_rank(fixture, &mut prepared);
             fixture.buffer.regroup(&renumbered).unwrap();
             Step { layout: EXPERT_MAJOR, ..survivors_step() }.run(fixture);
-            rank.barrier();
             fixture.rank = rank;
-        }
+        });
         let outcome = fixture.run_collective(|buffer| {
             if rank.index() == LOST { prepared.enqueue(buffer, Call::Combine) } else { Ok(()) }
         });

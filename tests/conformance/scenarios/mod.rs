@@ -7,6 +7,7 @@ pub mod exact;
 pub mod failures;
 pub mod faults;
 pub mod masks;
+pub mod membership;
 pub mod memory;
 pub mod microscaled;
 pub mod order;

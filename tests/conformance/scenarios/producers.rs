@@ -6,7 +6,7 @@ use std::time::Duration;
 use ferro_ep::memory::Location;
 use ferro_ep::reference::placement::Layout;
 use ferro_ep::reference::table::{POISON, Table};
-use ferro_ep::{Backend, Error, Mode};
+use ferro_ep::{Backend, ConfigBuilder, Error, Mode};
 
 use crate::harness::{Arena, Call, Guarded, Prepared, Rank, RankFixture, Step, Weighting};
 
@@ -14,6 +14,10 @@ const LOCAL_EXPERTS: usize = 2;
 const BLOCK_ROWS: usize = 16;
 /// Far longer than a block's rows take to leave.
 const PAUSE: Duration = Duration::from_millis(40);
+
+fn config(rank: Rank) -> ConfigBuilder {
+    rank.config(12, 1040, 4)
+}
 
 /// Writes the experts' rows a block at a time, while a combine runs.
 struct Producer {
@@ -75,7 +79,7 @@ impl Producer {
 
 pub fn a_combine_awaits_its_rows(rank: Rank) {
     let steps = [Step::default(), Step { as_fp8: true, unsummed: true, ..Step::default() }];
-    rank.with_default(|fixture| {
+    rank.with(config(rank), |fixture| {
         for step in steps {
             let (mut prepared, producer) = Producer::of(fixture, &step);
             let produce = |pause: &dyn Fn()| {
@@ -102,7 +106,7 @@ pub fn a_combine_awaits_its_rows(rank: Rank) {
 /// Each block is spoilt again before the next is produced, so the sums are right only if it has
 /// left by then.
 pub fn rows_leave_as_their_counters_arrive(rank: Rank) {
-    rank.with_default(|fixture| {
+    rank.with(config(rank), |fixture| {
         let step = Step { weighting: Weighting::OfCall, ..Step::default() };
         let (mut prepared, producer) = Producer::of(fixture, &step);
         let outcome = fixture.run_collective(|buffer| {
@@ -120,7 +124,7 @@ pub fn rows_leave_as_their_counters_arrive(rank: Rank) {
 }
 
 pub fn a_row_that_never_comes_fails_the_call(rank: Rank) {
-    let config = rank.config(12, 1040, 4).timeout(Duration::from_millis(700));
+    let config = config(rank).timeout(Duration::from_millis(700));
     rank.with(config, |fixture| {
         let (mut prepared, producer) = Producer::of(fixture, &Step::default());
         let produced = producer.blocks().filter(|&block| block != 0 || !rank.is_last());
