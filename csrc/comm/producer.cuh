@@ -1,5 +1,6 @@
 // The wait for rows that another kernel is still writing: see `RowCounters`.
 #pragma once
+#include "comm/signal.cuh"
 #include "comm/status.cuh"
 
 namespace ferro_ep {
@@ -16,9 +17,9 @@ class ProducerWait {
 
   // The warp calls this between two looks at a `row` that it lacks. If it returns true, the call
   // has failed, and one warp of the grid has reported why.
-  FERRO_DEVICE bool gives_up(uint64_t epoch, uint32_t row) const {
-    constexpr uint64_t kUninterruptedNs = 10'000'000;
+  FERRO_DEVICE bool gives_up(uint64_t epoch, uint32_t row) {
     __nanosleep(100);
+    if (++looks_ % kPollsPerCheck) return false;
     const uint64_t waited = max(int64_t(ptx::now_ns() - start_), int64_t(0));
     const uint32_t blamed = shfl_from(0, timed_out_rank(call_));
     const bool is_over = waited > call_.timeout_ns || blamed != kNone ||
@@ -43,6 +44,7 @@ class ProducerWait {
 
   const Call& call_;
   const uint64_t start_;
+  uint32_t looks_ = 0;
 };
 
 }  // namespace ferro_ep

@@ -4,6 +4,10 @@
 
 namespace ferro_ep {
 
+// A wait looks for a reason to end after so many polls.
+constexpr uint32_t kPollsPerCheck = 16;
+constexpr uint64_t kUninterruptedNs = 10'000'000;  // a usual wait never reads host memory
+
 FERRO_DEVICE uint64_t flag_of(uint64_t flags, uint32_t rank) {
   return flags + rank * sizeof(uint64_t);
 }
@@ -24,8 +28,6 @@ FERRO_DEVICE bool has_reached(uint64_t flag, uint64_t value, uint32_t lead = FLA
 static __device__ __noinline__ uint64_t poll(const Call& call, uint64_t flag, uint64_t value,
                                              uint64_t timeout, bool abortable,
                                              uint32_t lead = FLAG_LEAD) {
-  constexpr uint32_t kPollsPerCheck = 16;
-  constexpr uint64_t kUninterruptedNs = 10'000'000;  // a usual wait never reads host memory
   const uint64_t start = ptx::now_ns();
   uint64_t waited = 0;
   for (bool backs_off = false;; backs_off = true) {

@@ -146,7 +146,7 @@ struct LowLatencyCombine {
 
   // The worker looks at its entries again and again, and sends each group once it has all rows.
   FERRO_DEVICE void send_as_produced(const WorkPartition& partition, Range tiles) {
-    const ProducerWait wait(call);
+    ProducerWait wait(call);
     // Bit i stands for this lane's entry in batch i from `start` on.
     uint32_t start = partition.run.first, unsent = kNone;
 #pragma unroll 1

@@ -126,7 +126,7 @@ FERRO_KERNEL(await_rows, 32) {
   if (ballot(control(call).poisoned || !plan.id || plan.overflow)) return;
   const uint32_t entries =
       min(at<Source>(call.plan.sources)[call.ranks].first_entry, call.plan.entry_capacity);
-  const ProducerWait wait(call);
+  ProducerWait wait(call);
 #pragma unroll 1
   for (uint32_t first = 0; first < entries; first += 32) {
     const uint32_t row =

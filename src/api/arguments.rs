@@ -27,8 +27,9 @@ impl<'a> Routing<'a> {
 
 /// What dispatch quantizes to, and how it stores the scales.
 ///
-/// The first three are FP8 with a scale for each block of 128 channels. With `a = max(1e-4, largest magnitude that is not NaN)`, values are multiplied as below in
-/// f32, then cast to e4m3, to nearest and saturating. A NaN stays one (`0x7f`). An infinity makes
+/// The first three are FP8 with a scale for each block of 128 channels. With
+/// `a = max(1e-4, largest magnitude that is not NaN)`, values are multiplied as below in f32,
+/// then cast to e4m3, to nearest and saturating. A NaN stays one (`0x7f`). An infinity makes
 /// its block's scale infinite and its multiplier 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

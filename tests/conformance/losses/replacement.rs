@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
+use bytemuck::{Pod, Zeroable};
 use ferro_ep::memory::Location;
 use ferro_ep::reference::noise::Seed;
 use ferro_ep::{Backend, Error};
@@ -27,10 +28,13 @@ fn victim_of(generation: usize) -> usize {
 }
 
 /// What a rank says once it has made a right step in a generation.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
 struct Report {
-    pause: Duration,
-    /// Its open descriptors, its mappings of shared host memory, and the GPU's free MiB.
-    resources: [usize; 3],
+    pause_micros: usize,
+    /// The descriptors and the mappings of shared host memory that it has gained in its life.
+    gained: [usize; 2],
+    free_gpu_mib: usize,
 }
 
 impl Report {
@@ -38,21 +42,23 @@ impl Report {
         folder.join(format!("report-{generation}-{rank}"))
     }
 
-    fn write(path: &Path, pause: Duration, location: &Location) {
+    fn new(pause: Duration, location: &Location, at_first: &mut Option<[usize; 2]>) -> Self {
         let descriptors = fs::read_dir("/proc/self/fd").unwrap().count();
         let mappings = fs::read_to_string("/proc/self/maps").unwrap().matches("/memfd:").count();
-        let free = match location {
-            Location::Cuda(_) => cudarc::driver::result::mem_get_info().unwrap().0 >> 20,
-            _ => 0,
-        };
-        let words = [pause.as_micros() as usize, descriptors, mappings, free];
-        write_atomically(path, bytemuck::bytes_of(&words));
+        let first = at_first.get_or_insert([descriptors, mappings]);
+        Self {
+            pause_micros: pause.as_micros() as usize,
+            gained: [descriptors.saturating_sub(first[0]), mappings.saturating_sub(first[1])],
+            free_gpu_mib: match location {
+                Location::Cuda(_) => cudarc::driver::result::mem_get_info().unwrap().0 >> 20,
+                _ => 0,
+            },
+        }
     }
 
     fn read(path: &Path) -> Self {
         let bytes = await_file(path, Instant::now() + PATIENCE).expect("a rank has failed");
-        let [micros, resources @ ..]: [usize; 4] = bytemuck::pod_read_unaligned(&bytes);
-        Self { pause: Duration::from_micros(micros as u64), resources }
+        bytemuck::pod_read_unaligned(&bytes)
     }
 }
 
@@ -90,16 +96,15 @@ pub fn kill_and_replace(test_config: TestConfig, losses: usize) {
     }
     processes.iter_mut().for_each(|process| assert!(process.succeeds()));
 
-    let pause = generations.iter().flatten().map(|report| report.pause).max().unwrap();
-    let most = |generations: &[Vec<Report>], index: usize| {
-        generations.iter().flatten().map(|report| report.resources[index]).max().unwrap()
-    };
-    let (early, late) = generations[1..].split_at(losses / 2);
-    let [early, late] = [early, late].map(|part| [0, 1, 2].map(|index| most(part, index)));
-    println!("the longest pause is {pause:?}; resources went from {early:?} to {late:?}");
+    let reports = generations.concat();
+    let pause =
+        Duration::from_micros(reports.iter().map(|it| it.pause_micros as u64).max().unwrap());
+    let [first, last] = [1, losses].map(|generation| generations[generation][0].free_gpu_mib);
+    println!("the longest pause is {pause:?}; free GPU memory went from {first} to {last} MiB");
     assert!(pause < DEADLINE + GRACE);
+    assert!(reports.iter().all(|report| report.gained == [0, 0]), "{generations:?}");
     // Each rank's heap has 64 MiB.
-    assert!(late[0] <= early[0] && late[1] <= early[1] && late[2] + 32 > early[2]);
+    assert!(last + 32 > first);
 }
 
 fn serve(test_config: TestConfig, folder: &Path, own: usize, generations: std::ops::Range<usize>) {
@@ -108,6 +113,8 @@ fn serve(test_config: TestConfig, folder: &Path, own: usize, generations: std::o
     let first = group(generations.start);
     let rank = Rank { group: &first, test_config };
     let config = rank.config(16, 272, 4).timeout(DEADLINE);
+    // SAFETY: the library would load it likewise. That takes 200 ms of a process's start.
+    let _libfabric = unsafe { libloading::Library::new("libfabric.so.1") };
     write_atomically(&folder.join(format!("ready-{}", generations.start)), &[]);
     await_file(&folder.join(format!("begin-{}", generations.start)), Instant::now() + PATIENCE);
 
@@ -142,13 +149,14 @@ fn serve(test_config: TestConfig, folder: &Path, own: usize, generations: std::o
         Ok::<_, Error>(())
     };
 
-    let mut paused = None;
+    let (mut paused, mut at_first) = (None, None);
     for generation in generations.clone() {
         let barrier = FolderGroup::new(folder.join(format!("met-{generation}")), own, RANKS);
         Rank { group: &barrier, test_config }.barrier();
         decode(&mut fixture).unwrap();
         let pause = paused.map_or(Duration::ZERO, |since: Instant| since.elapsed());
-        Report::write(&Report::path(folder, generation, own), pause, fixture.buffer.location());
+        let report = Report::new(pause, fixture.buffer.location(), &mut at_first);
+        write_atomically(&Report::path(folder, generation, own), bytemuck::bytes_of(&report));
         if generation + 1 == generations.end {
             return fixture.into_buffer().close(&barrier).unwrap();
         }

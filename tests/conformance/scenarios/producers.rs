@@ -1,13 +1,19 @@
 //! Combines that begin before their rows are written.
 
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
+use cudarc::driver::CudaStream;
+use cudarc::driver::result::memcpy_htod_async;
 use ferro_ep::memory::Location;
 use ferro_ep::reference::placement::Layout;
 use ferro_ep::reference::table::{POISON, Table};
+use ferro_ep::testing::Rack;
 use ferro_ep::{Backend, ConfigBuilder, Error, Mode};
 
+use crate::gpu::new_stream;
+use crate::harness::simulator::SimulatedRank;
 use crate::harness::{Arena, Call, Guarded, Prepared, Rank, RankFixture, Step, Weighting};
 
 const LOCAL_EXPERTS: usize = 2;
@@ -22,6 +28,8 @@ fn config(rank: Rank) -> ConfigBuilder {
 /// Writes the experts' rows a block at a time, while a combine runs.
 struct Producer {
     location: Location,
+    /// On a real GPU. A simulated one has no second stream, so its memory is written directly.
+    stream: Option<Arc<CudaStream>>,
     addresses: [u64; 2],
     rows: Table,
     /// In blocks.
@@ -41,8 +49,11 @@ impl Producer {
 
         let zeros = Table::from_values(vec![0_i32; LOCAL_EXPERTS * capacity], capacity);
         let counters = Guarded::input(fixture, Arena::Ordinary, &zeros);
+        let is_real_gpu =
+            fixture.buffer.backend() == Backend::Cuda && SimulatedRank::current().is_none();
         let producer = Self {
             location: fixture.buffer.location().clone(),
+            stream: is_real_gpu.then(|| new_stream(fixture)),
             addresses: [&prepared.expert_rows, &counters].map(|it| it.view().address()),
             rows: prepared.tables.expert_rows[fixture.rank.index()].clone(),
             capacity,
@@ -60,7 +71,19 @@ impl Producer {
     fn write(&self, table: usize, block: usize, bytes: &[u8]) {
         let address = self.addresses[table] + (block * bytes.len()) as u64;
         // SAFETY: the block lies in the table, and its counter keeps combine from racing with this.
-        unsafe { self.location.write(address, bytes) }.unwrap();
+        unsafe {
+            match (&self.stream, &self.location) {
+                (Some(stream), _) => {
+                    memcpy_htod_async(address, bytes, stream.cu_stream()).unwrap();
+                    stream.synchronize().unwrap();
+                }
+                (None, Location::Cuda(simulated)) => {
+                    let address = simulated.with_context(|| Ok(Rack::host_address(address)));
+                    Location::Host.write(address.unwrap().unwrap(), bytes).unwrap();
+                }
+                (None, host) => host.write(address, bytes).unwrap(),
+            }
+        }
     }
 
     fn poison(&self, block: usize) {

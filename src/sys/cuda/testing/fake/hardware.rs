@@ -93,6 +93,12 @@ impl Rack {
     pub fn as_process<T>(&self, gpu: usize, work: impl FnOnce() -> T) -> T {
         self.0.processes[gpu].attach(work)
     }
+
+    /// Where the bytes at a device address of this thread's process are. A write there stands for
+    /// the work of another stream.
+    pub fn host_address(address: u64) -> Option<u64> {
+        host_address(address)
+    }
 }
 
 /// Where the bytes at a device address of this thread's process are, if it has `Hardware`.
