@@ -133,8 +133,10 @@ def test_v1_with_nvfp4(rank, per_token):
     e2m1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=rank.device)
 
     def quantize(x):
-        scales, rows = nvfp4_quantize(torch.cat([x, x.new_ones(1, HIDDEN)]), 16, 1 / global_scale)
-        return rows[:-1], scales[:-1].view(torch.uint8), (1 / global_scale).expand(len(x))
+        # On a GPU, torchao divides by a reciprocal, and so rounds ties otherwise.
+        padded, inverse = torch.cat([x, x.new_ones(1, HIDDEN)]).cpu(), 1 / global_scale.cpu()
+        scales, rows = nvfp4_quantize(padded, 16, inverse)
+        return rank.take(rows[:-1], scales[:-1].view(torch.uint8), inverse.expand(len(x)))
 
     def values(rows, scales):
         codes = torch.stack([rows & 15, rows >> 4], -1).flatten(-2).long()

@@ -172,7 +172,7 @@ def test_rows_past_max_rows_are_dropped(rank, mode, layout, alignment):
 @collective
 def test_a_buffer_for_prefill_decodes_within_a_limit(rank):
     job = Job((4, 0, 3), dtype=gemm_dtype(rank))
-    with new_buffer(rank, max_tokens=1024) as buffer:
+    with new_buffer(rank, max_tokens=1024, timeout=8) as buffer:
         small = buffer.limited(4)
         assert len(small.dispatch(*job.inputs(rank))[0]) == RANKS * 4 * TOPK
         for _ in range(2):

@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 
 import ferro_ep
 from ranks import collective
@@ -35,9 +36,16 @@ def _on_the_device_that_transformers_takes(device):
         pytest.skip("transformers puts its models on the GPU")
 
 
+def gather_on_the_cpu(tensor, *arguments, gather=functional.all_gather_tensor, **options):
+    """gloo's functional all-gather crashes on CUDA tensors, and NCCL needs a GPU for each rank."""
+    return functional.wait_tensor(gather(tensor.cpu(), *arguments, **options)).to(tensor.device)
+
+
 def load(rank, folder, kind, options, **layout):
     """The sharded model, and the whole one."""
     os.environ["LOCAL_RANK"] = str(rank.device.index or 0)
+    if rank.device.type == "cuda":
+        functional.all_gather_tensor = gather_on_the_cpu
     models = transformers.AutoModelForCausalLM
     torch.manual_seed(0)
     reference = models.from_config(transformers.AutoConfig.for_model(kind, **SIZES))

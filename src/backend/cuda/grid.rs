@@ -1,7 +1,7 @@
 //! How many blocks, warps and jobs a kernel gets. None of it changes a result.
 
 use super::ll_schedule;
-use crate::kernel_args;
+use crate::kernel_args::{self, Operation};
 use crate::protocol::layout::bins;
 
 const WARP: usize = 32;
@@ -87,7 +87,13 @@ impl Budget {
         let running = (grid.blocks * grid.threads / WARP * 85 / 100).div_ceil(stage_jobs);
         let chunk_rows = chunk_tokens * ranks.min(call.plan.topk as usize);
         let signalling = SIGNAL_BYTES.div_ceil(chunk_rows * call.token_bytes.max(1) as usize);
-        running + if self.has_own_gpu { signalling } else { 0 }
+        if self.has_own_gpu {
+            return running + signalling;
+        }
+        // The ring then holds only partial sums, so the shared L2 has room for more chunks.
+        let reads_in_place =
+            call.operation == Operation::Combine && call.header.rows_sym_offset != 0;
+        if reads_in_place && !call.travels_as_fp8() { 2 * running } else { running }
     }
 
     /// Also gives the call its schedule.

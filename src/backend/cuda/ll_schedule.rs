@@ -17,7 +17,7 @@ const DISCARDED_BYTES: u64 = 1 << 20;
 /// Each block must fetch the code, fence and set flags, so a few tokens are faster on few blocks.
 pub(super) fn most_blocks(call: &Call) -> u32 {
     let slots = call.plan.common_tokens.saturating_mul(call.plan.topk);
-    (slots.isqrt() + 1).clamp(2, kernel_args::LL_PARTS)
+    (slots.isqrt() + 1).max(slots / 8).clamp(2, kernel_args::LL_PARTS)
 }
 
 /// The schedule for `blocks` blocks of `warps` warps, of which one is no worker.

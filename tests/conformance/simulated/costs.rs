@@ -85,10 +85,12 @@ pub fn the_throughput_protocol_keeps_its_bounds() {
 }
 
 pub fn the_low_latency_protocol_keeps_its_bounds() {
+    let pushed = Step { row_arenas: vec![Arena::Ordinary], ..step(32) };
     let cases = [
         ("low latency, 1 token", Step { layout: EXPERT_MAJOR, ..step(1) }),
-        ("low latency, 32 tokens", Step { layout: EXPERT_MAJOR, ..step(32) }),
-        ("low latency, compact, 32 tokens", step(32)),
+        ("low latency, 32 tokens", Step { layout: EXPERT_MAJOR, ..pushed.clone() }),
+        ("low latency, compact, 32 tokens", pushed),
+        ("low latency, compact, 32 tokens, offered", step(32)),
     ];
     let complaints = cases.map(|(case, step)| {
         check(case, TestConfig::SIMULATED.latency(), &step, &[Call::Dispatch, Call::Combine])
