@@ -12,6 +12,7 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
 from ferro_ep import _autograd, _calls, _native, _operators, _overflow, _pending, _torch_compat
+from ferro_ep._arguments import Scaling, as_place, as_scaling, detached, must_be_operator, unwrap
 from ferro_ep._calls import EXACT
 from ferro_ep._engine import (
     Settings,
@@ -26,7 +27,7 @@ from ferro_ep._membership import Member
 from ferro_ep._pending import Pending
 from ferro_ep._plan import Plan
 from ferro_ep._shared_memory import AllocatingInHeap
-from ferro_ep._tensors import as_global_scale, local, matrix_shape, refuse_transforms
+from ferro_ep._tensors import local, matrix_shape, refuse_transforms
 from ferro_ep._torch_compat import in_func_transform, is_plain_eager, is_traced
 from ferro_ep.errors import InvalidArgumentError
 
@@ -50,8 +51,6 @@ _ONLY_FOR_INFERENCE = (
 ScaleFormat: TypeAlias = Literal["float32", "power_of_two", "ue8m0", "mxfp8", "nvfp4"]
 # The counters, the rows of a block, and the threshold.
 Produced: TypeAlias = tuple[Tensor, int, int]
-# The last arguments of `_calls.dispatch_fp8`.
-_Scaling: TypeAlias = tuple[str, Tensor | None, Tensor | None, bool]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,7 +137,7 @@ class Buffer(Member):
             alignment = as_size("expert_alignment", expert_alignment)
             shape = Shape(experts, topk, layout == "expert_major", alignment)
             max_rows = None if max_rows is None else as_size("max_rows", max_rows)
-            place = None if join is None else _place(join)
+            place = None if join is None else as_place(join)
         default_heap = _HEAP_OUTPUTS * max_tokens * topk * hidden * 2
         settings = Settings(
             *(max_tokens, hidden, topk, mode),
@@ -224,11 +223,11 @@ class Buffer(Member):
         if not (
             is_plain_eager() and type(x) is type(topk_idx) is Tensor and type(weights) in _PLAIN
         ):
-            x, topk_idx, weights, needs_operator = _unwrap(x, topk_idx, weights)
+            x, topk_idx, weights, needs_operator = unwrap(x, topk_idx, weights)
             if needs_operator:
                 rows = self._rows if is_traced(x) else self._row_count()
                 out, memory = _operators.dispatch(
-                    x, topk_idx, _detached(weights), self._key, rows, self._plan_words
+                    x, topk_idx, detached(weights), self._key, rows, self._plan_words
                 )
                 return out, self._plan_of(out, _operators.keep(memory), x, weights)
         rows = self._row_count() if self._waits else self._rows
@@ -282,11 +281,11 @@ class Buffer(Member):
         if not (
             is_plain_eager() and type(x) is type(topk_idx) is Tensor and type(weights) in _PLAIN
         ):
-            x, topk_idx, weights, needs_operator = _unwrap(x, topk_idx, weights)
+            x, topk_idx, weights, needs_operator = unwrap(x, topk_idx, weights)
         if x.requires_grad and is_grad_enabled():
             raise InvalidArgumentError(_NO_GRADIENT)
         if needs_operator or exact or scales is not None or global_scale is not None or tiled:
-            scaling = _scaling(scale_format, scales, global_scale, tiled)
+            scaling = as_scaling(scale_format, scales, global_scale, tiled)
             return self._dispatch_scaled(x, topk_idx, weights, scaling, exact)
         # As None, it would switch quantizing off.
         out, scales, routed, _ = _native.dispatch(
@@ -337,7 +336,7 @@ class Buffer(Member):
         if not (is_plain and type(rows) is Tensor):
             rows = local("rows", rows)
             matrix_shape("rows", rows)
-            needs_operator = _needs_operator(rows)
+            needs_operator = must_be_operator(rows)
         needs_gradient = (weights is not None or rows.requires_grad) and is_grad_enabled()
         if needs_gradient and not is_traced(rows) and _torch_compat.has_saved_tensor_hooks():
             # A recomputation ends once the last tensor is saved, so saving first spares the call.
@@ -366,7 +365,7 @@ class Buffer(Member):
         split, and holds no SM in between. At most two split calls may be in flight: finish call n
         before you start call n + 2, and finish all before a call of the throughput protocol.
         """
-        x, topk_idx, weights, needs_operator = _unwrap(x, topk_idx, topk_weights)
+        x, topk_idx, weights, needs_operator = unwrap(x, topk_idx, topk_weights)
         if needs_operator:
             return Pending(self.dispatch(x, topk_idx, weights))
         if self._splits() and self._row_count() != EXACT:
@@ -396,8 +395,8 @@ class Buffer(Member):
         tiled: bool = False,
     ) -> Pending[tuple[Tensor, Tensor, Plan]]:
         """Starts `dispatch_fp8`: see `start_dispatch`."""
-        x, topk_idx, weights, needs_operator = _unwrap(x, topk_idx, topk_weights)
-        scaling = _scaling(scale_format, scales, global_scale, tiled)
+        x, topk_idx, weights, needs_operator = unwrap(x, topk_idx, topk_weights)
+        scaling = as_scaling(scale_format, scales, global_scale, tiled)
         if x.requires_grad and is_grad_enabled():
             raise InvalidArgumentError(_NO_GRADIENT)
         if needs_operator or exact or not self._splits():
@@ -436,7 +435,7 @@ class Buffer(Member):
             return _pending.on_side_stream(self._device, lambda: call()[0])
         rows = local("rows", rows)
         matrix_shape("rows", rows)
-        if _needs_operator(rows):
+        if must_be_operator(rows):
             return Pending(self.combine(rows, plan, weighted=weighted))
         if not isinstance(plan, Plan) or plan._buffer is not self:
             raise InvalidArgumentError(_FOREIGN_PLAN)
@@ -455,7 +454,7 @@ class Buffer(Member):
         matrix_shape("topk_idx", topk_idx)
         if not self._can_overflow:
             raise InvalidArgumentError("no row can overflow without max_rows; give the buffer one")
-        if _needs_operator(topk_idx):
+        if must_be_operator(topk_idx):
             return _operators.keep(_operators.drop_overflow(topk_idx, self._key))
         return _overflow.drop_overflow(topk_idx, self._key)
 
@@ -508,13 +507,13 @@ class Buffer(Member):
         x: Tensor,
         topk_idx: Tensor,
         weights: Tensor | None,
-        scaling: _Scaling,
+        scaling: Scaling,
         exact: bool,
     ) -> tuple[Tensor, Tensor, Plan]:
         rows = self._row_count() if exact and not is_traced(x) else self._rows
-        needs_operator = _needs_operator(x, topk_idx, weights, *scaling[1:3])
+        needs_operator = must_be_operator(x, topk_idx, weights, *scaling[1:3])
         out, out_scales, memory = (_operators if needs_operator else _calls).dispatch_fp8(
-            *(x, topk_idx, _detached(weights), self._key, rows, self._plan_words),
+            *(x, topk_idx, detached(weights), self._key, rows, self._plan_words),
             *scaling,
         )
         return out, out_scales, self._plan_of(out, _operators.keep(memory), x, weights)
@@ -533,7 +532,7 @@ class Buffer(Member):
         rows = local("rows", rows)
         matrix_shape("rows", rows)
         has_gradient = rows.requires_grad or (weighted and plan._weights is not None)
-        if _needs_operator(rows) or (has_gradient and is_grad_enabled()):
+        if must_be_operator(rows) or (has_gradient and is_grad_enabled()):
             raise InvalidArgumentError(_ONLY_FOR_INFERENCE)
         plan._check_unchanged(weighted)
         routed = plan._routed or _native.Plan(self._layout, plan._memory, plan._tokens)
@@ -571,47 +570,6 @@ class Buffer(Member):
         if not self._waits or (self._device.type == "cuda" and _torch_compat.is_capturing()):
             return self._rows
         return EXACT
-
-
-def _place(join: tuple[int, int]) -> tuple[int, int]:
-    if not isinstance(join, tuple | list) or len(join) != 2:
-        raise InvalidArgumentError(f"join is {join!r}; pass a rank and the number of ranks")
-    return as_size("the rank to join as", join[0]), as_size("the number of ranks", join[1])
-
-
-def _scaling(
-    scale_format: str, scales: Tensor | None, global_scale: Tensor | None, tiled: bool
-) -> _Scaling:
-    if scales is not None:
-        scales = local("scales", scales)
-        matrix_shape("scales", scales)
-    global_scale = as_global_scale(local("global_scale", global_scale))
-    return str(scale_format), _detached(scales), _detached(global_scale), bool(tiled)
-
-
-def _unwrap(
-    x: Tensor, topk_idx: Tensor, weights: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor | None, bool]:
-    """Dispatch's local tensors, and whether the call must be an operator."""
-    x, topk_idx = local("x", x), local("topk_idx", topk_idx)
-    matrix_shape("x", x)
-    matrix_shape("topk_idx", topk_idx)
-    if weights is not None:
-        weights = local("topk_weights", weights)
-        matrix_shape("topk_weights", weights)
-    return x, topk_idx, weights, _needs_operator(x, topk_idx, weights)
-
-
-def _needs_operator(*tensors: Tensor | None) -> bool:
-    if is_compiling():
-        return True
-    refuse_transforms(*tensors)
-    return _torch_compat.in_dispatch_mode() or any(map(_torch_compat.has_own_dispatch, tensors))
-
-
-def _detached(tensor: Tensor | None) -> Tensor | None:
-    """Only `x` gets its gradient from dispatch."""
-    return None if tensor is None else tensor.detach()
 
 
 def _without_spare_storage(rows: Tensor) -> Tensor:

@@ -168,7 +168,7 @@ def test_v1_with_single_batch_overlap(rank, blackwell):
     signal = torch.zeros(LOCAL * 2, dtype=torch.int32, device=rank.device)
     overlap = {"overlap": True, "num_sms": 3, "signal": signal, "threshold": 4}
     with (
-        mock.patch.object(v1, "is_blackwell", lambda: blackwell),
+        mock.patch.object(v1, "is_blackwell", return_value=blackwell),
         contextlib.nullcontext()
         if is_cuda
         else mock.patch.object(torch.cuda, "stream", contextlib.nullcontext),

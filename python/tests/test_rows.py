@@ -186,9 +186,9 @@ def test_a_buffer_for_prefill_decodes_within_a_limit(rank):
             with pytest.raises(ferro_ep.InvalidArgumentError, match="token"):
                 refused()
         # Only the choice of protocol tells these two calls apart.
-        with pytest.raises(ferro_ep.Error):
-            (small if rank.index else buffer.limited(1024)).dispatch(*job.inputs(rank))
-            buffer.synchronize()
+        odd = small if rank.index else buffer.limited(1024)
+        with pytest.raises((ferro_ep.MismatchError, ferro_ep.RankTimeoutError)):
+            _ = odd.dispatch(*job.inputs(rank)), buffer.synchronize()
         buffer.regroup(None)
 
 

@@ -169,13 +169,13 @@ class LowLatencyBuffer(BaseBuffer):
             # SGLang passes its model's global scale with every payload, so that has no effect here.
             scale_format = "ue8m0" if use_ue8m0 else "power_of_two" if round_scale else "float32"
             sent = _Tokens(x, quantize=scale_format if use_fp8 else None)
-        rows, scales, *rest = self._dispatch_by_expert(
+        rows, scales, counts, handle, event, hook = self._dispatch_by_expert(
             *(sent, topk_idx, num_max_dispatch_tokens_per_rank, num_experts),
             *(cumulative_local_expert_recv_stats, async_finish, return_recv_hook),
         )
         if use_nvfp4:
             rows = rows.permute(1, 2, 0)
-        return pack(rows, scales), *rest
+        return pack(rows, scales), counts, handle, event, hook
 
     def low_latency_dispatch_fp4(
         self,
