@@ -80,7 +80,7 @@ test: setup
 # These often wait for a deadline. The simulator keeps its own time, so `test` gives it the CPU that
 # they leave idle.
 test-in-real-time: test-rust
-	$(call side-by-side,test-python,$(if $(CAN_MAKE_HOSTS),test-hosts) test-unit test-c test-mpich)
+	$(call side-by-side,test-python,$(if $(CAN_MAKE_HOSTS),test-hosts) test-unit test-c)
 
 test-rust: debug
 	$(CARGO) test --locked --workspace --bins --test '*' -- --skip simulator::
@@ -198,7 +198,7 @@ lint-rust:
 
 ci: test
 	$(call side-by-side,check-api,check-scripts check-kernels check-no-mpi check-docs)
-	$(SUBMAKE) test-libfabric-2 test-rdma test-training
+	$(call side-by-side,test-mpich test-libfabric-2 test-rdma,test-training)
 	$(REPORT_SKIPS)
 
 check-api: extension

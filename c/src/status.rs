@@ -113,7 +113,9 @@ pub extern "C" fn ferro_ep_last_error() -> *const c_char {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferro_ep_last_missing_ranks(ranks: *mut usize, capacity: usize) -> usize {
     let missing = LAST.try_with(|last| last.borrow().missing.clone()).unwrap_or_default();
-    // SAFETY: by the header's contract.
-    unsafe { crate::pointers::fill(ranks, capacity, missing.iter().copied()) };
+    if !ranks.is_null() {
+        // SAFETY: the caller has room for `capacity`.
+        unsafe { ranks.copy_from_nonoverlapping(missing.as_ptr(), missing.len().min(capacity)) };
+    }
     missing.len()
 }

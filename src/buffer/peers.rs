@@ -13,10 +13,10 @@ use crate::sys::{HostId, ProcessId};
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct PeerInfo {
-    /// As in [`Roster`](super::roster::Roster).
-    pub(super) instance: Uuid,
     /// The offset of the rank's window in its heap.
     window_offset: usize,
+    /// As in [`Roster`](super::roster::Roster).
+    pub(super) instance: Uuid,
     host: HostId,
     process: ProcessId,
     gpu: Option<Uuid>,

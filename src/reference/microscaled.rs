@@ -1,6 +1,6 @@
 //! Quantization to MXFP8 and NVFP4.
 
-use super::fp8::{from_e4m3, to_e4m3};
+use super::e4m3::{from_e4m3, to_e4m3};
 use super::table::Table;
 use crate::DType;
 

@@ -6,6 +6,7 @@
 
 #![allow(missing_docs, reason = "it is hidden, and serves only the CLI and the tests")]
 
+mod e4m3;
 pub mod fp8;
 pub mod microscaled;
 pub mod noise;

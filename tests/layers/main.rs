@@ -117,7 +117,7 @@ fn the_crate_imports_only_from_lower_layers() {
 
 #[test]
 fn no_modules_import_each_other() {
-    let roots = ["src/lib.rs", "src/bin/ferro-ep/main.rs", "python/src/lib.rs"];
+    let roots = ["src/lib.rs", "src/bin/ferro-ep/main.rs", "python/src/lib.rs", "c/src/lib.rs"];
     let circles = roots.into_iter().flat_map(|root| {
         let found = circular_imports(&modules::imports(Path::new(root)));
         found.into_iter().map(move |import| format!("under {root}: {import}"))
@@ -134,7 +134,7 @@ fn the_kernels_include_only_lower_layers_and_in_no_circle() {
 
 #[test]
 fn every_module_lies_where_its_name_says() {
-    for folder in ["src", "python/src", "tests", "benches", "examples"] {
+    for folder in ["src", "python/src", "c/src", "tests", "benches", "examples"] {
         assert_none(files_with("#[path", folder), "move the module instead of naming its path");
     }
 }

@@ -94,7 +94,9 @@ fn kernels_start_in_pairs_only_as_an_even_grid_on_a_hopper_of_their_own() {
         for mode in [Mode::Throughput, Mode::Latency] {
             let machine = |gpu| Machine { compute_major, ..Machine::default().seeing([gpu]) };
             let cluster = Cluster::of(gpus.map(machine));
-            for outcome in set_up(&cluster, &small().sms(sms).mode(mode), dispatch) {
+            // A smaller batch would not take all its SMs.
+            let large_enough = Config::builder(128, 8, 1);
+            for outcome in set_up(&cluster, &large_enough.sms(sms).mode(mode), dispatch) {
                 outcome.unwrap().unwrap();
             }
             let expected = Launched { is_remote, in_pairs, is_urgent: true };

@@ -491,14 +491,8 @@ impl Driver for Process {
             return unsafe { hardware.copy(self, to, from, bytes) };
         }
         self.global("cuMemcpyAsync", |state| {
-            (0..bytes as u64).try_for_each(|at| {
-                // SAFETY: the caller guarantees that both ranges are valid.
-                unsafe {
-                    state
-                        .load(self.index, from + at)
-                        .and_then(|byte| state.fill(self.index, to + at, byte, 1))
-                }
-            })
+            // SAFETY: the caller guarantees that both ranges are valid.
+            unsafe { state.copy(self.index, to, from, bytes) }
         })
     }
 

@@ -408,44 +408,62 @@ impl State {
         Ok(())
     }
 
-    /// # Safety
-    /// A host address must be readable.
-    pub(super) unsafe fn load(&mut self, by: usize, address: u64) -> Coded<u8> {
+    /// Where the bytes at `address` are kept, as far as the end of their page. The pointer is valid
+    /// until this is called again.
+    fn locate(&mut self, by: usize, address: u64, access: Access) -> Coded<*mut [u8]> {
+        let rest = PAGE - address as usize % PAGE;
         if address < FIRST_ADDRESS {
-            // SAFETY: it is a host address, which the caller guarantees to be valid.
-            return Ok(unsafe { (address as *const u8).read() });
+            return Ok(std::ptr::slice_from_raw_parts_mut(address as *mut u8, rest));
         }
-        let (memory, offset) = self.resolve(by, address, Access::ReadOnly)?;
-        Ok(self.memories[memory]
-            .written
-            .get(&(offset / PAGE))
-            .map_or(UNWRITTEN, |page| page[offset % PAGE]))
+        let (memory, offset) = self.resolve(by, address, access)?;
+        let page = self.memories[memory].written.entry(offset / PAGE).or_insert([UNWRITTEN; PAGE]);
+        Ok(std::ptr::slice_from_raw_parts_mut(
+            page.as_mut_ptr().wrapping_add(offset % PAGE),
+            PAGE - offset % PAGE,
+        ))
     }
 
-    /// # Safety
-    /// A host address must be writable.
-    pub(super) unsafe fn fill(
+    /// Calls `visit(done, start, count)` for each page's part of a range.
+    fn each_page(
         &mut self,
         by: usize,
         address: u64,
-        byte: u8,
         bytes: usize,
+        access: Access,
+        mut visit: impl FnMut(usize, *mut u8, usize),
     ) -> Coded<()> {
-        if address < FIRST_ADDRESS {
-            // SAFETY: it is a host address, which the caller guarantees to be valid.
-            unsafe { (address as *mut u8).write_bytes(byte, bytes) };
-            return Ok(());
-        }
-        let (mut next, end) = (address, address + bytes as u64);
-        while next < end {
-            let count = (PAGE - next as usize % PAGE).min((end - next) as usize);
-            next += count as u64;
-            let (memory, last) = self.resolve(by, next - 1, Access::ReadWrite)?;
-            let page =
-                self.memories[memory].written.entry(last / PAGE).or_insert([UNWRITTEN; PAGE]);
-            page[last % PAGE + 1 - count..=last % PAGE].fill(byte);
+        let mut done = 0;
+        while done < bytes {
+            let count = self.locate(by, address + done as u64, access)?.len().min(bytes - done);
+            // An allocation may end within a page.
+            let last = self.locate(by, address + (done + count - 1) as u64, access)?;
+            visit(done, last.cast::<u8>().wrapping_sub(count - 1), count);
+            done += count;
         }
         Ok(())
+    }
+
+    /// # Safety
+    /// A host address must be valid for so many bytes.
+    pub(super) unsafe fn copy(&mut self, by: usize, to: u64, from: u64, bytes: usize) -> Coded<()> {
+        let mut data = vec![0_u8; bytes];
+        // SAFETY: each part lies in a page of this state, or in the caller's host memory.
+        self.each_page(by, from, bytes, Access::ReadOnly, |done, start, count| unsafe {
+            start.copy_to_nonoverlapping(data[done..].as_mut_ptr(), count);
+        })?;
+        // SAFETY: likewise.
+        self.each_page(by, to, bytes, Access::ReadWrite, |done, start, count| unsafe {
+            start.copy_from_nonoverlapping(data[done..].as_ptr(), count);
+        })
+    }
+
+    /// # Safety
+    /// As for [`copy`](Self::copy).
+    pub(super) unsafe fn fill(&mut self, by: usize, to: u64, byte: u8, bytes: usize) -> Coded<()> {
+        // SAFETY: as in `copy`.
+        self.each_page(by, to, bytes, Access::ReadWrite, |_, start, count| unsafe {
+            start.write_bytes(byte, count);
+        })
     }
 
     /// The memory and offset behind a device address, if the current device may use it so.
