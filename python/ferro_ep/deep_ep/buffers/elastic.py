@@ -82,7 +82,7 @@ class ElasticBuffer(BaseBuffer):
         self.allow_multiple_reduction = allow_multiple_reduction
         self.prefer_overlap_with_compute = prefer_overlap_with_compute
         self.num_scaleout_ranks, self.num_scaleup_ranks = self.get_logical_domain_size()
-        self.num_rdma_ranks, self.num_nvlink_ranks = 1, self.num_ranks
+        self.num_rdma_ranks, self.num_nvlink_ranks = self.get_logical_domain_size()
         self.scaleout_rank_idx, self.scaleup_rank_idx = 0, self.rank_idx
         self._decode_limits: dict[Limits, int] = {}
         if hidden:
@@ -116,8 +116,7 @@ class ElasticBuffer(BaseBuffer):
     def get_logical_domain_size(self) -> tuple[int, int]:
         return 1, self.num_ranks
 
-    def get_physical_domain_size(self) -> tuple[int, int]:
-        return self.num_rdma_ranks, self.num_nvlink_ranks
+    get_physical_domain_size = get_logical_domain_size
 
     def get_theoretical_num_sms(
         self, num_experts: int, num_topk: int, *rates: float, **named_rates: float

@@ -88,6 +88,9 @@ class EPBuffer(ElasticBuffer):
         if isinstance(plan, BufferAllocator):
             plan.materialize(storage)
 
+    def get_physical_domain_size(self) -> tuple[int, int]:
+        return self.num_rdma_ranks, self.num_nvlink_ranks
+
     def destroy(self) -> None:
         """Waits for all ranks, then frees the memory. The planned tensors stay valid."""
         super().destroy()

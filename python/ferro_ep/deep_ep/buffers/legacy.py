@@ -1,6 +1,7 @@
 """DeepEP V1's normal mode, and its buffer."""
 
 import dataclasses
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -124,17 +125,9 @@ class Buffer(LowLatencyBuffer):
 
     get_combine_config = get_dispatch_config
 
-    def get_local_buffer_tensor(
-        self,
-        dtype: torch.dtype,
-        size: torch.Size | None = None,
-        offset: int = 0,
-        use_rdma_buffer: bool = False,
-    ) -> Tensor:
+    def get_local_buffer_tensor(self, *arguments: Any, **options: Any) -> Tensor:
         """An empty tensor. Callers zero this to reset the staging memory, which never needs it."""
-        if size is not None or offset:
-            raise UnsupportedError("the staging memory is private; allocate a tensor of your own")
-        return torch.empty(0, dtype=dtype, device=resolve_device(None))
+        return _empty_local_buffer(*arguments, **options)
 
     def get_dispatch_layout(
         self,
@@ -252,6 +245,17 @@ class Buffer(LowLatencyBuffer):
     # DeepEP's `dispatch` and `combine` pass their arguments on to these if there are several hosts.
     internode_dispatch = dispatch
     internode_combine = combine
+
+
+def _empty_local_buffer(
+    dtype: torch.dtype,
+    size: torch.Size | None = None,
+    offset: int = 0,
+    use_rdma_buffer: bool = False,
+) -> Tensor:
+    if size is not None or offset:
+        raise UnsupportedError("the staging memory is private; allocate a tensor of your own")
+    return torch.empty(0, dtype=dtype, device=resolve_device(None))
 
 
 def _count_over_ranks(group: Group, per_expert: Tensor) -> list[int]:

@@ -80,7 +80,7 @@ class LowLatencyBuffer(BaseBuffer):
     """The low-latency calls of `Buffer`."""
 
     def __init__(
-        self, group: AnyGroup, heap_bytes: int, timeout: float, shrinks: bool, size_hint: int
+        self, group: AnyGroup, heap_bytes: int, timeout: float, shrinks: bool, size_hint: int = 0
     ) -> None:
         super().__init__(group, Sizes(heap_bytes), timeout)
         # By device and shape. None is given up for another, since a graph may write to it.
