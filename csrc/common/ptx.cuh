@@ -73,10 +73,10 @@ FERRO_DEVICE uint64_t load_acquire(uint64_t flag) {
   return value;
 }
 
-// A counter that another kernel of this GPU raises.
+// A counter that another kernel, a copy or the host raises.
 FERRO_DEVICE uint32_t load_counter(uint64_t counter) {
   uint32_t value;
-  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
   return value;
 }
 
