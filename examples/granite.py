@@ -80,7 +80,8 @@ def main() -> None:
     if rank != 0:
         return
 
-    device, model = model.device, None
+    device = model.device
+    del model
     whole = load(options.model).to(device)
     for text, prompt, (logits, _) in zip(texts, prompts, results, strict=True):
         error = check("the logits", logits, run(whole, prompt))

@@ -58,7 +58,7 @@ def serve(folder: str, rank: int, is_newcomer: bool) -> None:
     buffer = ferro_ep.Buffer(
         new_group(folder, int(is_newcomer), rank),
         max_tokens=TOKENS,
-        hidden=HIDDEN * 2,
+        hidden=HIDDEN * 2,  # float32 sums need twice the room in the low-latency protocol
         topk=TOPK,
         experts=EXPERTS,
         max_rows=RANKS * TOKENS * TOPK,

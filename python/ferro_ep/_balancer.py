@@ -9,7 +9,7 @@ from ferro_ep import _native, _replica_operators
 from ferro_ep._buffer import Buffer
 from ferro_ep._engine import OnePerRank, as_size
 from ferro_ep._operators import keep
-from ferro_ep._tensors import check_tensor, local, refuse_transforms, required
+from ferro_ep._tensors import FLOATS, check_tensor, local, refuse_transforms, required
 from ferro_ep.errors import InvalidArgumentError
 
 
@@ -167,7 +167,7 @@ class Balancer(OnePerRank):
             check_tensor("the spares", spare, None, (None, *own.shape[1:]), (own.dtype,))
             self._mapping(mapping, spare.shape[0])
             if not writes_spares:
-                check_tensor(name, own, None, tuple(own.shape), _replica_operators.FLOATS)
+                check_tensor(name, own, None, tuple(own.shape), FLOATS)
             if not (spare if writes_spares else own).is_contiguous():
                 written = "the spares" if writes_spares else name
                 raise InvalidArgumentError(f"{written} are written in place; make them contiguous")

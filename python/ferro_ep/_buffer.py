@@ -140,7 +140,10 @@ class Buffer(Member):
             place = None if join is None else as_place(join)
         default_heap = _HEAP_OUTPUTS * max_tokens * topk * hidden * 2
         settings = Settings(
-            *(max_tokens, hidden, topk, mode),
+            max_tokens=max_tokens,
+            hidden=hidden,
+            topk=topk,
+            mode=mode,
             heap_bytes=default_heap if heap_bytes is None else heap_bytes,
             heap_in_latency_mode=heap_bytes is not None,
             timeout=timeout,
@@ -154,7 +157,8 @@ class Buffer(Member):
         )
         super().__init__(*open_engine(ranks, device, settings, shape, place))
         self._device, self._shape, self._max_tokens = device, shape, max_tokens
-        # The backward pass finds the padding by the tables, and no version counts NumPy's writes.
+        # The backward pass finds the padding by the plan's tables. NumPy could change those with
+        # no trace in their version, so the caller gets copies.
         self._copies_tables = device.type == "cpu" and shape.alignment > 1
         self._trials: _overflow.Trials | None = None
         self._plan_for(max_rows)
@@ -166,10 +170,8 @@ class Buffer(Member):
         # The rest are plain values, which torch.compile can read.
         self._local_experts = range(*plans.local_experts)
         self._key, self._plan_words, self._topk = _calls.register(plans), plans.words, shape.topk
-        self._rows, self._waits = (
-            plans.max_rows if max_rows is None else max_rows,
-            max_rows is None,
-        )
+        self._rows = plans.max_rows if max_rows is None else max_rows
+        self._waits = max_rows is None
         self._offsets, self._counts = plans.expert_offsets, plans.expert_counts
         self._overflow = plans.overflow
         self._row_ids, self._row_weights = plans.topk_idx or slice(0), plans.weights
@@ -287,7 +289,7 @@ class Buffer(Member):
         if needs_operator or exact or scales is not None or global_scale is not None or tiled:
             scaling = as_scaling(scale_format, scales, global_scale, tiled)
             return self._dispatch_scaled(x, topk_idx, weights, scaling, exact)
-        # As None, it would switch quantizing off.
+        # The extension takes None for no quantizing. As a string it is refused instead.
         out, scales, routed, _ = _native.dispatch(
             self._layout, x, topk_idx, weights, self._rows, None, str(scale_format)
         )
@@ -406,7 +408,12 @@ class Buffer(Member):
             )
         name, scales, global_scale, tiled = scaling
         out, out_scales, routed, receive = _native.dispatch(
-            *(self._layout, x, topk_idx, weights, self._rows, scales),
+            self._layout,
+            x,
+            topk_idx,
+            weights,
+            self._rows,
+            scales,
             quantize=name if scales is None else None,
             split=True,
             global_scale=global_scale,
@@ -442,7 +449,7 @@ class Buffer(Member):
         plan._check_unchanged(weighted)
         if not self._splits():
             return self._start_combine(_pending.on_side_stream, rows, plan, weighted)
-        return _pending.split(*self._combine_for_inference(rows, plan, weighted, False, None, True))
+        return _pending.split(*self._combine_for_inference(rows, plan, weighted, split=True))
 
     def drop_overflow(self, topk_idx: Tensor) -> Tensor:
         """Returns int64 ids with -1 in each slot whose row would lie past its rank's `max_rows`.
@@ -511,10 +518,10 @@ class Buffer(Member):
         exact: bool,
     ) -> tuple[Tensor, Tensor, Plan]:
         rows = self._row_count() if exact and not is_traced(x) else self._rows
-        needs_operator = must_be_operator(x, topk_idx, weights, *scaling[1:3])
+        _, scales, global_scale, _ = scaling
+        needs_operator = must_be_operator(x, topk_idx, weights, scales, global_scale)
         out, out_scales, memory = (_operators if needs_operator else _calls).dispatch_fp8(
-            *(x, topk_idx, detached(weights), self._key, rows, self._plan_words),
-            *scaling,
+            x, topk_idx, detached(weights), self._key, rows, self._plan_words, *scaling
         )
         return out, out_scales, self._plan_of(out, _operators.keep(memory), x, weights)
 
@@ -523,8 +530,8 @@ class Buffer(Member):
         rows: Tensor,
         plan: Plan,
         weighted: bool,
-        as_fp8: bool,
-        when_produced: Produced | None,
+        as_fp8: bool = False,
+        when_produced: Produced | None = None,
         split: bool = False,
     ) -> tuple[Tensor, _native.Pending | None]:
         if not isinstance(plan, Plan) or plan._buffer is not self:

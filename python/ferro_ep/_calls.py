@@ -32,7 +32,7 @@ def register(layout: _native.PlanLayout) -> int:
 def dispatch(
     x: Tensor, topk_idx: Tensor, weights: Tensor | None, key: int, rows: int, plan_words: int
 ) -> tuple[Tensor, Tensor]:
-    out, plan = dispatch_on(_find(key), x, topk_idx, weights, rows)
+    out, plan = dispatch_on(find(key), x, topk_idx, weights, rows)
     return out, plan.memory
 
 
@@ -59,7 +59,7 @@ def dispatch_fp8(
     tiled: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """With `scales`, `x` is quantized already."""
-    layout, quantize = _find(key), scale_format if scales is None else None
+    layout, quantize = find(key), scale_format if scales is None else None
     if rows != EXACT:
         out, scales, plan, _ = _native.dispatch(
             layout,
@@ -94,7 +94,7 @@ def placeholder(x: Tensor, memory: Tensor, key: int, rows: int) -> Tensor:
 
 def row_weights(memory: Tensor, weights: Tensor | None, key: int, shape: list[int]) -> Tensor:
     """`weights` are here only to get a gradient."""
-    table = memory.view(torch.float32)[_find(key).weights]
+    table = memory.view(torch.float32)[find(key).weights]
     return table[: math.prod(shape)].view(shape).clone()
 
 
@@ -124,10 +124,10 @@ def combine_weights(values: Tensor, memory: Tensor, key: int, tokens: int, topk:
 
 
 def _plan(key: int, memory: Tensor, tokens: int) -> _native.Plan:
-    return _native.Plan(_find(key), memory, tokens)
+    return _native.Plan(find(key), memory, tokens)
 
 
-def _find(key: int) -> _native.PlanLayout:
+def find(key: int) -> _native.PlanLayout:
     try:
         return _layouts[key]
     except KeyError:

@@ -7,11 +7,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from ferro_ep import _native, _operators
-from ferro_ep._tensors import check_tensor, local, refuse_transforms
+from ferro_ep._tensors import FLOATS, check_tensor, local, refuse_transforms
 from ferro_ep._torch_compat import version
 from ferro_ep.errors import InvalidArgumentError
-
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Owner(Protocol):
@@ -116,7 +114,7 @@ class Plan:
         `autograd.Function` that multiplies the quantized ones.
         """
         x = local("x", x)
-        check_tensor("x", x, self._memory.device, (self._tokens, None), _FLOATS)
+        check_tensor("x", x, self._memory.device, (self._tokens, None), FLOATS)
         if not is_compiling():
             refuse_transforms(x)
         rows: Tensor = _operators.placeholder(x, self._memory, self._buffer._key, self._row_count())

@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.library import custom_op
 
 from ferro_ep import _calls, _native
-
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+from ferro_ep._tensors import FLOATS, as_bytes
 
 
 @custom_op("ferro_ep::plan_replicas", mutates_args=())
@@ -21,13 +20,13 @@ def plan_replicas(
     exact: bool,
     min_rows: int | None,
 ) -> tuple[Tensor, Tensor]:
-    layout = _calls._find(key)
+    layout = _calls.find(key)
     return _native.plan_replicas(layout, topk_idx, experts, mapping_shape, exact, min_rows)
 
 
 @custom_op("ferro_ep::place", mutates_args=())
 def place(topk_idx: Tensor, key: int, experts: int, placement: Tensor) -> Tensor:
-    return _native.place(_calls._find(key), topk_idx, experts, placement)
+    return _native.place(_calls.find(key), topk_idx, experts, placement)
 
 
 @custom_op("ferro_ep::copy_weights", mutates_args=("spares",))
@@ -37,7 +36,7 @@ def copy_weights(weights: Tensor, spares: Tensor, mapping: Tensor, key: int) -> 
 
 @custom_op("ferro_ep::sum_gradients", mutates_args=("gradients",))
 def sum_gradients(gradients: Tensor, spares: Tensor, mapping: Tensor, key: int) -> None:
-    _native.sum_gradients(_calls._find(key), _rows(gradients), _rows(spares), mapping)
+    _native.sum_gradients(_calls.find(key), _rows(gradients), _rows(spares), mapping)
 
 
 @custom_op("ferro_ep::replicate", mutates_args=())
@@ -51,24 +50,20 @@ def replicate(weights: Tensor, mapping: Tensor, key: int) -> Tensor:
 def _replicate_backward(grad: Tensor, mapping: Tensor, key: int) -> Tensor:
     own = len(grad) - mapping.shape[1]
     out = _without_spares(grad, mapping, key).copy_(grad[:own])
-    _native.sum_gradients(_calls._find(key), _rows(out), _rows(grad[own:]), mapping)
+    _native.sum_gradients(_calls.find(key), _rows(out), _rows(grad[own:]), mapping)
     return out
 
 
 def _copy(weights: Tensor, spares: Tensor, mapping: Tensor, key: int) -> None:
     weights, spares = _rows(weights), _rows(spares)
     if weights.dtype not in FLOATS:
-        weights, spares = _as_bytes(weights.contiguous()), _as_bytes(spares)
-    _native.copy_weights(_calls._find(key), weights, spares, mapping)
+        weights, spares = as_bytes(weights.contiguous()), as_bytes(spares)
+    _native.copy_weights(_calls.find(key), weights, spares, mapping)
 
 
 def _rows(tensor: Tensor) -> Tensor:
     """A row for each expert. It is a view if the tensor is contiguous."""
     return tensor.reshape(len(tensor), math.prod(tensor.shape[1:]))
-
-
-def _as_bytes(rows: Tensor) -> Tensor:
-    return rows.view(-1).view(torch.uint8).view(len(rows), rows.shape[1] * rows.element_size())
 
 
 @plan_replicas.register_fake

@@ -14,6 +14,9 @@ from torch.autograd import forward_ad
 from ferro_ep import _torch_compat
 from ferro_ep.errors import InvalidArgumentError, UnsupportedError
 
+# The types that can be summed.
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
 
 def local(name: str, tensor: Any) -> Any:
     """This rank's part of a DTensor, or the result of a pending collective; else the argument."""
@@ -98,6 +101,11 @@ def _fits(found: torch.Size, shape: tuple[int | None, ...]) -> bool:
         if wanted is not None and size != wanted:
             return False
     return len(found) == len(shape)
+
+
+def as_bytes(rows: Tensor) -> Tensor:
+    """A contiguous matrix of any type, viewed as uint8."""
+    return rows.view(-1).view(torch.uint8).view(len(rows), rows.shape[1] * rows.element_size())
 
 
 def as_global_scale(scale: Tensor | None) -> Tensor | None:

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.functional import pad
 
 from ferro_ep._plan import Plan
+from ferro_ep._tensors import FLOATS
 from ferro_ep._torch_compat import without_dispatch_modes
 from ferro_ep.errors import InvalidArgumentError, UnsupportedError
 from ferro_ep.nn import ExpertParallel
@@ -25,8 +26,6 @@ except ImportError as error:
     ) from error
 
 __all__ = ["close", "register"]
-
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 # Layers of equal shapes and settings share one. Only `close` removes any, so all ranks agree on
 # when a new one is made, which they would not if that were left to the garbage collector.
@@ -111,7 +110,7 @@ class _FerroEP(EPImplementation):  # type: ignore[misc]
         if (
             experts.config._experts_implementation not in ("auto", "grouped_mm")
             or set(found) != set(names)
-            or any(weight.dtype not in _FLOATS for weight in found.values())
+            or any(weight.dtype not in FLOATS for weight in found.values())
         ):
             return None
         return [found[name].mT if experts.is_transposed else found[name] for name in names]

@@ -89,4 +89,5 @@ def _write_alias(folder: Path) -> Path:
 
 
 def _site_folders() -> list[str]:
-    return [*site.getsitepackages(), *([site.getusersitepackages()] * bool(site.ENABLE_USER_SITE))]
+    of_user = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+    return [*site.getsitepackages(), *of_user]

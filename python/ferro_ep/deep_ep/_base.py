@@ -1,4 +1,4 @@
-"""What both generations of the buffer have in common."""
+"""What all of DeepEP's buffer classes have in common."""
 
 import os
 import warnings
@@ -22,6 +22,8 @@ from ferro_ep.errors import Error, InvalidArgumentError, RankTimeoutError
 MOST_TOKENS = 1 << 17
 # Engines have capacity for this top-k at least, so that few calls need another engine.
 LEAST_TOPK = 8
+# The SM budget of a V2 or HybridEP call that gives none.
+DEFAULT_SMS = 16
 
 _Self = TypeVar("_Self", bound="BaseBuffer")
 

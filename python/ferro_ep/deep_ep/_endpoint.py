@@ -65,7 +65,7 @@ class Sent(NamedTuple):
     topk_idx: Tensor
     weights: Tensor | None
     # Whether the plan's ids and weights are wanted.
-    tables: tuple[bool, bool]
+    tables: tuple[bool, bool] = (False, False)
 
 
 class Received(NamedTuple):

@@ -47,7 +47,9 @@ def _blueprints(endpoints: Endpoints) -> list[_Blueprint]:
     order = list(endpoints)
     return [
         _Blueprint(
-            *(dataclasses.asdict(it.settings), it.device.type, decodes),
+            dataclasses.asdict(it.settings),
+            it.device.type,
+            decodes,
             lender=None if it.lender is None else order.index(it.lender),
         )
         for it, decodes in endpoints.items()

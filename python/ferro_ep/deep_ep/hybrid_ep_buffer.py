@@ -13,7 +13,7 @@ from ferro_ep._overflow import ids_within
 from ferro_ep._shared_memory import heap_size, round_up
 from ferro_ep._tensors import check_tensor, matrix_shape, required
 from ferro_ep.deep_ep._arguments import check_handle, check_weights
-from ferro_ep.deep_ep._base import MOST_TOKENS, BaseBuffer, Sizes, default_timeout
+from ferro_ep.deep_ep._base import DEFAULT_SMS, MOST_TOKENS, BaseBuffer, Sizes, default_timeout
 from ferro_ep.deep_ep._dense import ids_of_map, indices_to_map, to_dense, to_slots
 from ferro_ep.deep_ep._endpoint import Endpoint, Route, Sent
 from ferro_ep.deep_ep._ep_handle import worst_rows
@@ -21,7 +21,6 @@ from ferro_ep.errors import InvalidArgumentError, UnsupportedError
 
 __all__ = ["HybridEPBuffer", "HybridEpConfigInstance", "indices_to_map"]
 
-_DEFAULT_SMS = 16
 # The constructor learns no top-k, so the heap is sized for this one.
 _USUAL_TOPK = 8
 
@@ -95,8 +94,8 @@ class HybridEPBuffer(BaseBuffer):
         self.group, self.rank, self.group_size = group, self._group.rank, self._group.size
         self.configurer = Configurer(BufferConfig(hidden, tokens, local_experts))
         self._local_expert_count = local_experts
-        self._dispatch_sms = num_sms_dispatch_api or _DEFAULT_SMS
-        self._combine_sms = num_sms_combine_api or _DEFAULT_SMS
+        self._dispatch_sms = num_sms_dispatch_api or DEFAULT_SMS
+        self._combine_sms = num_sms_combine_api or DEFAULT_SMS
 
     def empty_jit_cache(self) -> None:
         """Nothing is compiled at run time."""

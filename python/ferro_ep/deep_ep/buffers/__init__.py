@@ -1,1 +1,1 @@
-"""The two generations of DeepEP's buffer."""
+"""DeepEP's buffer classes: V1's, V2's and 2.5's."""

@@ -20,7 +20,14 @@ from ferro_ep.deep_ep._arguments import (
     unpack,
     unpack_bias,
 )
-from ferro_ep.deep_ep._base import MOST_TOKENS, BaseBuffer, Sizes, channels, default_timeout
+from ferro_ep.deep_ep._base import (
+    DEFAULT_SMS,
+    MOST_TOKENS,
+    BaseBuffer,
+    Sizes,
+    channels,
+    default_timeout,
+)
 from ferro_ep.deep_ep._endpoint import Endpoint, Limits, Sent
 from ferro_ep.deep_ep._ep_handle import EPHandle, worst_rows
 from ferro_ep.deep_ep._schedule import AnyEvent
@@ -30,7 +37,6 @@ from ferro_ep.errors import InvalidArgumentError
 
 __all__ = ["EPHandle", "ElasticBuffer"]
 
-_DEFAULT_SMS = 16
 # A buffer of at most this limit decodes in an engine of its own, since SGLang gives that limit in
 # every call, whatever the batch. In a larger buffer, each call's limit chooses the protocol.
 _MOST_DECODE_TOKENS = 1024
@@ -122,7 +128,7 @@ class ElasticBuffer(BaseBuffer):
         self, num_experts: int, num_topk: int, *rates: float, **named_rates: float
     ) -> int:
         """The default budget, whatever the shape."""
-        return _DEFAULT_SMS
+        return DEFAULT_SMS
 
     def get_theoretical_num_qps(self, num_sms: int) -> int:
         """No queue pair is used."""
@@ -192,7 +198,7 @@ class ElasticBuffer(BaseBuffer):
 
             shape = Shape(experts, ids.shape[1], expand, alignment if expand else 1)
             if handle is None:
-                waits, sms = do_cpu_sync is None or do_cpu_sync, num_sms or _DEFAULT_SMS
+                waits, sms = do_cpu_sync is None or do_cpu_sync, num_sms or DEFAULT_SMS
                 rows = None if waits else worst_rows(shape, self.num_ranks, capacity)
                 endpoint = self._endpoint_for(data, shape.topk, capacity, waits)
                 if not waits:
@@ -214,7 +220,7 @@ class ElasticBuffer(BaseBuffer):
             if handle is None or expand != handle.do_expand or reweighs:
                 if handle is not None:
                     handle._make_ready()
-                sent = Sent(data, scales, ids, weights if expand else None, (False, False))
+                sent = Sent(data, scales, ids, weights if expand else None)
                 route, (out, out_scales, *_) = endpoint.dispatch(
                     shape, sent, rows, arrives_transposed
                 )

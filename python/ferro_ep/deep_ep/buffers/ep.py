@@ -11,9 +11,8 @@ from torch import Tensor
 from ferro_ep import _native
 from ferro_ep._engine import Shape, as_size, resolve_device
 from ferro_ep._group import AnyGroup
-from ferro_ep._replica_operators import FLOATS
 from ferro_ep._shared_memory import heap_size
-from ferro_ep._tensors import check_tensor, required
+from ferro_ep._tensors import FLOATS, as_bytes, check_tensor, required
 from ferro_ep.deep_ep._arguments import Bias, Payload, refuse, unpack_bias
 from ferro_ep.deep_ep._base import MOST_TOKENS
 from ferro_ep.deep_ep._endpoint import Limits
@@ -120,7 +119,11 @@ class EPBuffer(ElasticBuffer):
     ) -> Any:
         """With `defer_epilogue` it returns only the event, and waiting for that gives the rest."""
         result = super().dispatch(
-            *(x, topk_idx, topk_weights, cumulative_local_expert_recv_stats, num_experts),
+            x,
+            topk_idx,
+            topk_weights,
+            cumulative_local_expert_recv_stats,
+            num_experts,
             num_max_tokens_per_rank=num_max_tokens_per_rank,
             expert_alignment=expert_alignment,
             num_sms=num_sms,
@@ -163,7 +166,11 @@ class EPBuffer(ElasticBuffer):
             shape = checked(handle)._route.plan.tokens, required("x", x).shape[-1]
             check_tensor("bias", tensor, x.device, shape, (x.dtype,), readable=True)
         out, weights, event = super().combine(
-            *(x, handle, topk_weights, None if defer_epilogue else bias, num_sms),
+            x,
+            handle,
+            topk_weights,
+            None if defer_epilogue else bias,
+            num_sms,
             previous_event=previous_event,
             async_with_compute_stream=async_with_compute_stream,
         )
@@ -263,5 +270,4 @@ def _as_floats(tensor: Tensor) -> Tensor:
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
-    rows = _as_rows(tensor)
-    return rows.view(-1).view(torch.uint8).view(len(rows), rows.shape[1] * rows.element_size())
+    return as_bytes(_as_rows(tensor))

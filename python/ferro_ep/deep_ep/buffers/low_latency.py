@@ -134,7 +134,7 @@ class LowLatencyBuffer(BaseBuffer):
         if (endpoint := self._shrinking) is not None:
             empty = endpoint.engine.empty
             nothing, no_ids = empty(0, 16, torch.uint8), empty(0, 1, torch.int32)
-            sent = Sent(nothing, None, no_ids, None, (False, False))
+            sent = Sent(nothing, None, no_ids, None)
             endpoint.dispatch(Shape(num_experts, 1, True), sent, rows=0)
 
     def low_latency_dispatch(
@@ -170,8 +170,13 @@ class LowLatencyBuffer(BaseBuffer):
             scale_format = "ue8m0" if use_ue8m0 else "power_of_two" if round_scale else "float32"
             sent = _Tokens(x, quantize=scale_format if use_fp8 else None)
         rows, scales, counts, handle, event, hook = self._dispatch_by_expert(
-            *(sent, topk_idx, num_max_dispatch_tokens_per_rank, num_experts),
-            *(cumulative_local_expert_recv_stats, async_finish, return_recv_hook),
+            sent,
+            topk_idx,
+            num_max_dispatch_tokens_per_rank,
+            num_experts,
+            cumulative_local_expert_recv_stats,
+            async_finish,
+            return_recv_hook,
         )
         if use_nvfp4:
             rows = rows.permute(1, 2, 0)
@@ -197,8 +202,13 @@ class LowLatencyBuffer(BaseBuffer):
             x, required("x_scales", x_scales), per_token_scale, tiled=bool(swizzle_scales)
         )
         rows, scales, counts, handle, event, hook = self._dispatch_by_expert(
-            *(sent, topk_idx, num_max_dispatch_tokens_per_rank, num_experts),
-            *(None, async_finish, return_recv_hook),
+            sent,
+            topk_idx,
+            num_max_dispatch_tokens_per_rank,
+            num_experts,
+            None,
+            async_finish,
+            return_recv_hook,
         )
         plan, by_row = handle._route.plan, None
         if per_token_scale is not None:
@@ -245,7 +255,11 @@ class LowLatencyBuffer(BaseBuffer):
                 endpoint.engine, Shape(experts, topk, True, 1, capacity), tokens, None
             )
             out, scales, plan, pending = _native.dispatch(
-                *(layout, x, topk_idx, weights, local * capacity),
+                layout,
+                x,
+                topk_idx,
+                weights,
+                local * capacity,
                 scales=schedule.take("x_scales", scales),
                 quantize=quantize,
                 column_major=quantize is not None,
@@ -325,7 +339,9 @@ class LowLatencyBuffer(BaseBuffer):
                     usual_sms = route.endpoint.engine.set_sms(as_size("num_sms", num_sms))
             try:
                 sums, pending = _native.combine(
-                    *(route.plan, x.flatten(0, 1), "unsummed"),
+                    route.plan,
+                    x.flatten(0, 1),
+                    "unsummed",
                     weights=weights,
                     topk_idx=ids,
                     out=schedule.take("out", out),
