@@ -94,7 +94,9 @@ fn find_nvcc() -> Option<PathBuf> {
         return Some(nvcc.into());
     }
     let toolkit = variable("CUDA_HOME").map(|home| Path::new(&home).join("bin"));
-    let installed = Path::new(env!("CARGO_MANIFEST_DIR")).join(".tools/cuda/nvidia/cu13/bin");
+    // It is read at run time, since checkouts that share a target folder also share this script.
+    let checkout = env::var_os("CARGO_MANIFEST_DIR").unwrap_or_default();
+    let installed = Path::new(&checkout).join(".tools/cuda/nvidia/cu13/bin");
     let path = env::var_os("PATH").unwrap_or_default();
     let folders = toolkit.into_iter().chain([installed]).chain(env::split_paths(&path));
     let mut candidates = folders.chain(["/usr/local/cuda/bin".into()]).map(|bin| bin.join("nvcc"));
