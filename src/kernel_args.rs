@@ -24,11 +24,16 @@ impl Call {
         self.header.set_field(FIELD_OPERATION, operation as u32);
     }
 
+    /// A call of the throughput protocol has no phases.
+    pub(crate) fn is_low_latency(&self) -> bool {
+        self.phases != 0
+    }
+
     /// Whether the call routes its plan.
     pub(crate) fn routes(&self) -> bool {
         match self.operation {
             Operation::Route => true,
-            Operation::Dispatch => self.phases != 0,
+            Operation::Dispatch => self.is_low_latency(),
             Operation::Combine | Operation::CombineBackward | Operation::CombineWeights => false,
         }
     }
@@ -152,5 +157,12 @@ impl Report {
     /// The ranks that a timeout names.
     pub(crate) fn missing(&self) -> impl Iterator<Item = usize> {
         (0..MAX_RANKS as usize).filter(|rank| self.details[rank / 64] >> (rank % 64) & 1 != 0)
+    }
+
+    /// The `details` of a timeout that names these ranks.
+    pub(crate) fn missing_as_details(missing: &[usize]) -> [i64; 4] {
+        let mut bits = [0; 4];
+        missing.iter().for_each(|rank| bits[rank / 64] |= 1 << (rank % 64));
+        bits
     }
 }

@@ -14,7 +14,7 @@ use super::relay::Relay;
 use crate::error::{Error, Result, lock};
 
 /// It takes no nap so long after it last had work. That outlasts the gaps between a model's layers.
-pub(super) const ALERT: Duration = Duration::from_millis(50);
+const ALERT: Duration = Duration::from_millis(50);
 /// A yield that takes so long shows that another thread needs the core. Naps then answer sooner.
 const CROWDED: Duration = Duration::from_micros(500);
 /// A yield that is back so soon has found no other thread, and the next one comes after `SPIN`.

@@ -116,9 +116,15 @@ impl<'a> HeaderCheck<'a> {
     }
 
     pub(crate) fn report_timeout(&self, missing: &[usize]) {
-        let mut bits = [0; 4];
-        missing.iter().for_each(|rank| bits[rank / 64] |= 1 << (rank % 64));
-        self.report(Fault::Timeout, missing.first().copied().unwrap_or(0), bits);
+        let first = missing.first().copied().unwrap_or(0);
+        self.report(Fault::Timeout, first, Report::missing_as_details(missing));
+    }
+
+    /// Reports a timeout of the ranks that stayed `silent` after the call was given up. If all have
+    /// answered by then, it names the one that was `awaited`.
+    pub(crate) fn report_silent(&self, silent: impl Iterator<Item = usize>, awaited: usize) {
+        let silent: Vec<_> = silent.collect();
+        self.report_timeout(&if silent.is_empty() { vec![awaited] } else { silent });
     }
 
     pub(crate) fn report(&self, fault: Fault, rank: usize, details: [i64; 4]) {

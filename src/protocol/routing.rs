@@ -319,7 +319,8 @@ impl<'a> Router<'a> {
     }
 }
 
-fn given_id(call: &Call, ids: Span<'_>, index: usize) -> i64 {
+/// Element `index` of the caller's `ids`, which are i32 or i64 as the call says.
+pub(crate) fn given_id(call: &Call, ids: Span<'_>, index: usize) -> i64 {
     match call.ids_kind == IdsKind::I64 {
         true => ids.at::<i64>(0).get(index),
         false => ids.at::<i32>(0).get(index).into(),

@@ -164,7 +164,7 @@ impl Protocol {
     }
 
     pub(super) fn combine(&self, call: &Call) -> &Kernel {
-        if call.travels_as_fp8() || (call.phases != 0 && call.row_counters.address != 0) {
+        if call.travels_as_fp8() || (call.is_low_latency() && call.row_counters.address != 0) {
             return &self.combine_with_options;
         }
         for_scalar(&self.combine, call.scalar)

@@ -95,9 +95,9 @@ impl Cuda {
         self.launches += 1;
         let mut call = Call { reports: status.reports_address(), launch: self.launches, ..*call };
         let (kernels, budget) = (&self.kernels, self.budget);
-        let (protocol, grid): (_, fn(_, &mut _) -> _) = match call.phases {
-            0 => (&kernels.throughput, Budget::pipeline),
-            _ => (&kernels.low_latency, Budget::low_latency),
+        let (protocol, grid): (_, fn(_, &mut _) -> _) = match call.is_low_latency() {
+            false => (&kernels.throughput, Budget::pipeline),
+            true => (&kernels.low_latency, Budget::low_latency),
         };
         let collect = (&kernels.collect_weights, budget.slots(&call));
         let replica_step = kernels.replicas.for_step(&call, budget);
@@ -112,9 +112,10 @@ impl Cuda {
             }
             Operation::CombineWeights => &[(&kernels.send_weights, budget.slots(&call)), collect],
         };
+        // Only the low-latency kernels of one domain await a producer's rows themselves.
         let is_awaited_first = call.row_counters.address != 0
             && call.phases != PHASE_RECV
-            && (call.phases == 0 || call.internode.domains > 1);
+            && (!call.is_low_latency() || call.internode.domains > 1);
         let one_warp = Grid { blocks: 1, threads: 32, shared_bytes: 0 };
         let wait = is_awaited_first.then_some((&kernels.await_rows, one_warp));
         let stream = self.queue.stream();

@@ -11,7 +11,8 @@ use rayon::prelude::*;
 
 use super::tensors::{PeerTensors, Tensors};
 use super::window::{
-    COMPLETED_CALLS, ENTERED_EPOCH, MASKED_BIT, REMOTE_BYTES, WAITED_NS, has_reached, wait_until,
+    COMPLETED_CALLS, ENTERED_EPOCH, MASKED_BIT, REMOTE_BYTES, TIMED_OUT_RANK, WAITED_NS,
+    has_reached, wait_until,
 };
 use crate::kernel_args::{self, Call, CallHeader, Fault, RecvEntry, SendSlot, WindowState};
 use crate::protocol::call_header::{Action, HeaderCheck};
@@ -22,7 +23,6 @@ use crate::protocol::status::StatusBuffer;
 const HEADERS: usize = offset_of!(WindowState, signals.headers);
 const OPENED: usize = offset_of!(WindowState, signals.opened);
 const CLOSED: usize = offset_of!(WindowState, signals.closed);
-const TIMED_OUT_RANK: usize = offset_of!(WindowState, signals.timed_out_rank);
 
 /// One call's connection to the other ranks.
 pub(super) struct Comm<'a> {
@@ -236,8 +236,7 @@ impl<'a> Comm<'a> {
         let deadline = Instant::now() + Duration::from_nanos(timeout);
         let answers =
             |&rank: &usize| wait_until(deadline, || self.has_reached(CLOSED, rank, self.epoch));
-        let silent: Vec<_> = self.active().filter(|rank| !answers(rank)).collect();
-        self.check.report_timeout(&if silent.is_empty() { vec![timed_out_rank] } else { silent });
+        self.check.report_silent(self.active().filter(|rank| !answers(rank)), timed_out_rank);
         false
     }
 

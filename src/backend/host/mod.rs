@@ -63,7 +63,7 @@ impl Host {
     /// As for [`Executor::run`](super::executor::Executor::run), with all addresses in host memory.
     pub(super) unsafe fn run(&self, call: &Call, status: &StatusBuffer) {
         // There are no launches to save and no SMs to free, so the send phase does everything.
-        if call.phases != 0 && call.phases & kernel_args::PHASE_SEND == 0 {
+        if call.is_low_latency() && call.phases & kernel_args::PHASE_SEND == 0 {
             return;
         }
         // SAFETY: the caller vouches for every address that the table of `Executor::run` lists.
@@ -81,13 +81,13 @@ impl Host {
             let region = unsafe { Span::new(call.proxy.region, link.mailboxes.region_bytes) };
             return internode::run(self, link, region, &tensors, &router, status);
         }
-        if call.masks_missing != 0 && call.phases != 0 {
+        if call.masks_missing != 0 && call.is_low_latency() {
             comm().mask_missing_ranks();
         }
         let succeeded = match call.operation {
             Operation::Route => return route::route(comm(), &router),
             Operation::Dispatch => {
-                if call.phases != 0 {
+                if call.routes() {
                     route::route(comm(), &router);
                 }
                 comm().run_between_barriers(dispatch::dispatch)

@@ -16,11 +16,12 @@ const NAP: Duration = Duration::from_micros(100);
 pub(super) const MASKED_BIT: u64 = 1 << kernel_args::MASKED_SHIFT;
 
 pub(super) const ENTERED_EPOCH: usize = offset_of!(WindowState, signals.entered_epoch);
+pub(super) const TIMED_OUT_RANK: usize = offset_of!(WindowState, signals.timed_out_rank);
 pub(super) const COMPLETED_CALLS: usize = offset_of!(WindowState, control.completed_calls);
 pub(super) const REMOTE_BYTES: usize = offset_of!(WindowState, counters.remote_bytes);
 pub(super) const NETWORK_BYTES: usize = offset_of!(WindowState, counters.network_bytes);
 pub(super) const WAITED_NS: usize = offset_of!(WindowState, counters.waited_ns);
-const EXPERT_ROWS: usize = offset_of!(WindowState, counters.expert_rows);
+pub(super) const EXPERT_ROWS: usize = offset_of!(WindowState, counters.expert_rows);
 const GENERATION: usize = offset_of!(WindowState, control.generation);
 const MASKED: usize = offset_of!(WindowState, control.masked);
 

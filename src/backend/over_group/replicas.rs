@@ -46,8 +46,7 @@ fn renumbered(mut report: Report, members: &[usize]) -> Report {
         report.details[3] = rank_of(report.details[3] as usize) as i64;
     } else if report.fault == Fault::Timeout {
         let missing: Vec<_> = report.missing().map(rank_of).collect();
-        report.details = [0; 4];
-        missing.iter().for_each(|rank| report.details[rank / 64] |= 1 << (rank % 64));
+        report.details = Report::missing_as_details(&missing);
     }
     report
 }

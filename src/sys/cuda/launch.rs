@@ -54,7 +54,7 @@ impl Module {
 }
 
 /// The CUDA release that compiled the kernels, as the driver numbers it: 13000 is 13.0.
-pub(super) fn nvcc_version() -> Option<u32> {
+fn nvcc_version() -> Option<u32> {
     let (major, minor) = env!("FERRO_EP_NVCC_VERSION").split_once('.')?;
     Some(major.parse::<u32>().ok()? * 1000 + minor.parse::<u32>().ok()? * 10)
 }

@@ -54,7 +54,7 @@ impl Context<'_> {
     /// With `masks_missing`, a rank first waits briefly, and then announces that it has begun the
     /// call: its opening may be missing only because its forwarder is.
     fn wait_for_openings(&mut self) -> Outcome {
-        let masks_missing = self.call.masks_missing != 0 && self.call.phases != 0;
+        let masks_missing = self.call.masks_missing != 0 && self.call.is_low_latency();
         if masks_missing && self.gather_openings(SLICE.min(self.timeout() / 4))?.is_some() {
             self.announce_entry();
         }

@@ -87,8 +87,7 @@ impl Context<'_> {
         let silent = || self.active().filter(|&rank| !self.has_given_up(rank));
         wait_until(Instant::now() + GRACE, || self.is_poisoned() || silent().next().is_none());
         if !self.is_poisoned() {
-            let silent: Vec<_> = silent().collect();
-            self.check.report_timeout(&if silent.is_empty() { vec![blamed] } else { silent });
+            self.check.report_silent(silent(), blamed);
         }
     }
 

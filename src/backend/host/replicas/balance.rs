@@ -6,14 +6,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::planner::{Held, plan_domain};
 use super::{header_with_digest, may_proceed};
 use crate::backend::host::comm::Comm;
-use crate::kernel_args::{
-    self, BalanceTables, Fault, IdsKind, ReplicaArgs, ReplicaHeader, Share, WindowState,
-};
+use crate::backend::host::window::EXPERT_ROWS;
+use crate::kernel_args::{self, BalanceTables, Fault, IdsKind, ReplicaArgs, ReplicaHeader, Share};
+use crate::protocol::routing::given_id;
 use crate::protocol::span::Span;
 
 const NONE: u32 = u32::MAX;
 const HEADER_WORDS: usize = size_of::<ReplicaHeader>() / size_of::<u32>();
-const EXPERT_ROWS: usize = offset_of!(WindowState, counters.expert_rows);
 
 pub(super) struct Step<'a> {
     comm: &'a Comm<'a>,
@@ -202,10 +201,7 @@ impl<'a> Step<'a> {
     }
 
     fn id(&self, slot: usize) -> i64 {
-        match self.comm.call.ids_kind {
-            IdsKind::I64 => self.ids.at(0).get(slot),
-            IdsKind::I32 | IdsKind::OfPlan => self.ids.at::<i32>(0).get(slot).into(),
-        }
+        given_id(self.comm.call, self.ids, slot)
     }
 
     fn expert_of(&self, slot: usize) -> Option<usize> {

@@ -8,14 +8,13 @@ use std::time::{Duration, Instant};
 use super::{header_with_digest, may_proceed};
 use crate::backend::host::codec::{self, Addend, Writer};
 use crate::backend::host::comm::Comm;
-use crate::backend::host::window::{has_reached, wait_until};
+use crate::backend::host::window::{TIMED_OUT_RANK, has_reached, wait_until};
 use crate::kernel_args::{self, Fault, ReplicaArgs, ReplicaHeader, ReplicaStep, WindowState};
 use crate::protocol::span::Span;
 
 const ARRIVED: usize = offset_of!(WindowState, replicas.arrived);
 const HEADERS: usize = offset_of!(WindowState, replicas.headers);
 const BARRIERS: usize = offset_of!(WindowState, control.replica_barriers);
-const TIMED_OUT_RANK: usize = offset_of!(WindowState, signals.timed_out_rank);
 
 pub(super) struct Step<'a> {
     comm: &'a Comm<'a>,
@@ -149,8 +148,7 @@ impl<'a> Step<'a> {
         let grace = comm.call.timeout_ns.min(kernel_args::GRACE_NS.into());
         let deadline = Instant::now() + Duration::from_nanos(grace);
         let is_missing = |&rank: &usize| !wait_until(deadline, || has_arrived(rank));
-        let missing: Vec<_> = self.live_ranks().filter(is_missing).collect();
-        comm.check.report_timeout(&if missing.is_empty() { vec![blamed] } else { missing });
+        comm.check.report_silent(self.live_ranks().filter(is_missing), blamed);
         false
     }
 
