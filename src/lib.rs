@@ -3,8 +3,8 @@
 //! A [`Plan`] says where every row goes, and depends on the routing alone.
 //! [`Buffer::dispatch`] moves tokens along it to their experts' ranks, and [`Buffer::combine`]
 //! sums the results back. The [`memory`] layer underneath knows nothing of experts and can be
-//! used by itself. Items that are hidden from these docs serve the CLI and the Python package,
-//! and may change.
+//! used by itself. Items that are hidden from these docs serve the CLI, the Python package and
+//! the C library, and may change.
 //!
 //! ```
 //! use std::time::Duration;

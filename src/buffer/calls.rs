@@ -180,11 +180,10 @@ impl Buffer {
     }
 
     fn set_ids(&self, call: &mut kernel_args::Call, topk_idx: &View<'_>) -> Result<()> {
-        has_dtype("topk_idx", topk_idx, &[DType::I32, DType::I64])?;
+        call.ids_kind = ids_kind_of(topk_idx)?;
         has_shape("topk_idx", topk_idx, [call.header.tokens as usize, call.plan.topk as usize])?;
         self.check_dense("topk_idx", topk_idx)?;
         call.ids = topk_idx.address;
-        call.ids_kind = if topk_idx.dtype == DType::I64 { IdsKind::I64 } else { IdsKind::I32 };
         Ok(())
     }
 
@@ -228,7 +227,7 @@ impl Buffer {
         call.header.set_field(kernel_args::FIELD_ROW_BYTES, rows.row_bytes() as u32);
     }
 
-    /// What every call has in common.
+    /// What every call on a plan has in common.
     fn call(&self, operation: Operation, plan: &Plan, tokens: usize) -> Result<kernel_args::Call> {
         self.check_not_poisoned()?;
         self.check_usable("the plan", &plan.memory.view())?;
@@ -244,20 +243,27 @@ impl Buffer {
         header.set_field(kernel_args::FIELD_ALIGNMENT, plan.raw.alignment);
         header.set_field(kernel_args::FIELD_EXPERT_CAPACITY, plan.raw.expert_capacity);
         Ok(kernel_args::Call {
-            window: self.window.address(),
             operation,
-            interrupted: self.failures.status().interrupted_address(),
-            timeout_ns: self.config.timeout.as_nanos() as u64,
-            layout: self.layout.offsets,
-            rank: self.rank() as u32,
-            ranks: self.ranks() as u32,
             chunk_tokens: self.layout.chunk_tokens as u32,
             merges_signals: self.layout.merges_signals.into(),
             masks_missing: self.config.mask_missing.into(),
             plan: plan.raw,
             header,
-            ..Default::default()
+            ..self.bare_call()
         })
+    }
+
+    /// What every call has, those on replicas too.
+    pub(super) fn bare_call(&self) -> kernel_args::Call {
+        kernel_args::Call {
+            window: self.window.address(),
+            interrupted: self.failures.status().interrupted_address(),
+            timeout_ns: self.config.timeout.as_nanos() as u64,
+            layout: self.layout.offsets,
+            rank: self.rank() as u32,
+            ranks: self.ranks() as u32,
+            ..Default::default()
+        }
     }
 }
 
@@ -298,11 +304,16 @@ pub(super) fn capacity(call: &kernel_args::Call, view: &View<'_>) -> u32 {
     view.rows.min(call.header.capacity_rows as usize) as u32
 }
 
+pub(super) fn ids_kind_of(topk_idx: &View<'_>) -> Result<IdsKind> {
+    has_dtype("topk_idx", topk_idx, &[DType::I32, DType::I64])?;
+    Ok(if topk_idx.dtype == DType::I64 { IdsKind::I64 } else { IdsKind::I32 })
+}
+
 pub(super) fn scalar_of(name: &str, view: &View<'_>) -> Result<Scalar> {
     view.dtype.scalar().ok_or_else(|| wrong_dtype(name, view, &DType::FLOATS))
 }
 
-fn bytes_of(view: &View<'_>) -> ByteRange {
+pub(super) fn bytes_of(view: &View<'_>) -> ByteRange {
     ByteRange { address: view.address, bytes: view.extent() as u64 }
 }
 

@@ -24,16 +24,16 @@ pub(super) struct OverProxy {
 }
 
 impl OverProxy {
-    /// That of a newcomer, which is not connected yet. `window` is the one for a single domain.
+    /// That of a newcomer, which is not connected yet. `layout` is the one for a single domain.
     pub(super) fn joining(
         config: &Config,
-        window: &Window,
+        layout: &Window,
         heap: &SymmetricHeap,
         domains: &Domains,
         network: Network,
         gpu_direct: bool,
     ) -> Result<Self> {
-        let mailboxes = Mailboxes::new(config, window, domains, usize::MAX);
+        let mailboxes = Mailboxes::new(config, layout, domains, usize::MAX);
         let request = request(config, heap, domains, &mailboxes);
         Ok(Self { proxy: Proxy::joining(&request, heap.rank(), network, gpu_direct)?, mailboxes })
     }
@@ -61,28 +61,28 @@ type Stage<T> = Result<Result<T, Failure>>;
 pub(super) struct Choice {
     /// `None` in one domain, or if the group is to carry the rows.
     pub(super) over_proxy: Option<OverProxy>,
-    pub(super) window: Window,
+    pub(super) layout: Window,
     /// How the choice is slower than it could be. They are the same on all ranks.
     pub(super) warnings: Vec<String>,
 }
 
 impl Choice {
-    /// Connects a proxy if there are several domains and the ranks can use one. `window` is the one
+    /// Connects a proxy if there are several domains and the ranks can use one. `layout` is the one
     /// for a single domain. A heap that `is_fixed` was sized for that, so the new one is no larger if
     /// it can help it.
     pub(super) fn make(
         group: &dyn Bootstrap,
         config: &Config,
-        mut window: Window,
+        mut layout: Window,
         heap: &SymmetricHeap,
         is_fixed: bool,
         domains: &Domains,
     ) -> Stage<Self> {
         if domains.count() == 1 {
-            return Ok(Ok(Self { over_proxy: None, window, warnings: Vec::new() }));
+            return Ok(Ok(Self { over_proxy: None, layout, warnings: Vec::new() }));
         }
-        let limit = if is_fixed { window.bytes } else { usize::MAX };
-        let mailboxes = Mailboxes::new(config, &window, domains, limit);
+        let limit = if is_fixed { layout.bytes } else { usize::MAX };
+        let mailboxes = Mailboxes::new(config, &layout, domains, limit);
         let (mut network, mut warnings) = (config.network, Vec::new());
         if is_fixed && network.is_none() {
             let room = heap.alloc(mailboxes.window.bytes).map(drop);
@@ -99,11 +99,11 @@ impl Choice {
         let request = Request { network, ..request(config, heap, domains, &mailboxes) };
         Ok(Proxy::connect(group, &request)?.map(|Connected { proxy, warnings: more }| {
             match proxy {
-                Some(_) => window = mailboxes.window,
-                None => (window.mode, window.ll_tokens) = (Mode::Throughput, None),
+                Some(_) => layout = mailboxes.window,
+                None => (layout.mode, layout.ll_tokens) = (Mode::Throughput, None),
             }
             warnings.extend(more);
-            Self { over_proxy: proxy.map(|proxy| OverProxy { proxy, mailboxes }), window, warnings }
+            Self { over_proxy: proxy.map(|proxy| OverProxy { proxy, mailboxes }), layout, warnings }
         }))
     }
 
@@ -118,7 +118,7 @@ impl Choice {
     ) -> Stage<(Option<Carrier>, Vec<String>)> {
         let Self { over_proxy, mut warnings, .. } = self;
         if let Some(over_proxy) = over_proxy {
-            return Ok(Ok((Some(Carrier::over(over_proxy, executor)), warnings)));
+            return Ok(Ok((Some(Carrier::attach(over_proxy, executor)), warnings)));
         }
         if domains.count() == 1 {
             return Ok(Ok((None, warnings)));
@@ -157,7 +157,7 @@ impl Choice {
 }
 
 impl Carrier {
-    pub(super) fn over(over_proxy: OverProxy, executor: &mut Executor) -> Self {
+    pub(super) fn attach(over_proxy: OverProxy, executor: &mut Executor) -> Self {
         executor.attach(over_proxy.proxy.port(), over_proxy.mailboxes);
         Self::Proxy(over_proxy.into())
     }

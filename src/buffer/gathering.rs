@@ -1,16 +1,13 @@
 //! The first stage of every collective call on a buffer: who has come, and as which rank.
 
-use std::mem::offset_of;
-
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::Buffer;
-use super::roster::Saved;
 use crate::api::config::{Config, within};
 use crate::error::{Error, Result};
 use crate::group::{Bootstrap, Members, agree, gather};
-use crate::kernel_args::{self, WindowState};
+use crate::kernel_args;
 use crate::memory::HeapShape;
 
 /// What a rank says of itself.
@@ -123,7 +120,7 @@ impl Gathering {
 
 impl Buffer {
     /// Waits until no rank of `group` has a call in flight. `ready` is whether this rank can go on.
-    pub(super) fn gather<'g>(
+    pub(super) fn hold_gathering<'g>(
         &mut self,
         group: &'g dyn Bootstrap,
         stage: &'static str,
@@ -138,7 +135,7 @@ impl Buffer {
     /// and are disconnected.
     pub(super) fn quiesce<'g>(&mut self, group: &'g dyn Bootstrap) -> Result<Members<'g>> {
         let ready = self.roster.check_running();
-        let (gathering, members) = self.gather(group, "finish earlier calls", ready)?;
+        let (gathering, members) = self.hold_gathering(group, "finish earlier calls", ready)?;
         agree(&members, "check the group", self.check_group(&gathering))?;
         self.disconnect_others(&gathering);
         Ok(members)
@@ -199,20 +196,5 @@ impl Buffer {
             instance,
             buffer: Some(Existing { shape, gpu_direct, calls }),
         })
-    }
-
-    fn read_control(&mut self) -> Result<kernel_args::Control> {
-        // SAFETY: that is the field's offset, and only this rank writes it.
-        unsafe { self.read_state(offset_of!(WindowState, control)) }
-    }
-
-    /// Waits for this rank's calls.
-    pub(super) fn save(&mut self) -> Result<Saved> {
-        if let Some(&saved) = self.roster.saved() {
-            return Ok(saved);
-        }
-        // SAFETY: as in `read_control`.
-        let counters = unsafe { self.read_state(offset_of!(WindowState, counters)) }?;
-        Ok(Saved { calls: self.read_control()?.completed_calls, counters })
     }
 }

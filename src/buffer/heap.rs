@@ -1,6 +1,4 @@
-//! The memory that peers can reach: the heap, registered ranges, and the window's state.
-
-use std::mem::offset_of;
+//! The memory that peers can reach: the heap, and registered ranges.
 
 use super::Buffer;
 use crate::api::view::View;
@@ -83,52 +81,6 @@ impl Buffer {
             },
             |registration| registration.close(group),
         )
-    }
-
-    /// Tells the backend where this process sees each rank's part of a region; 0 is the heap.
-    pub(super) fn publish_region(&mut self, region: usize) -> Result<()> {
-        let row = size_of::<[u64; kernel_args::MAX_RANKS as usize]>();
-        let base = |rank| match self.regions.get(&region) {
-            Some(registration) => registration.base(rank),
-            None => self.heap.base(rank),
-        };
-        let bases = (0..self.ranks()).map(|rank| base(rank).unwrap_or(0)).collect();
-        let bases = self.directory_row(bases);
-        let offset = offset_of!(kernel_args::WindowState, directory.regions) + region * row;
-        // SAFETY: a row of the directory holds an address for every rank.
-        unsafe { self.write_state(offset, &bases) }
-    }
-
-    /// Orders addresses `by_rank` as the backend numbers the ranks. If the group carries the rows, the
-    /// backend sees only this rank's domain.
-    pub(super) fn directory_row(&self, by_rank: Vec<u64>) -> Vec<u64> {
-        match self.is_over_group() {
-            true => self.domains.own().iter().map(|&rank| by_rank[rank]).collect(),
-            false => by_rank,
-        }
-    }
-
-    /// Waits for this rank's calls first.
-    ///
-    /// # Safety
-    /// The window's state must have such values at `offset`, which no peer is writing.
-    pub(super) unsafe fn write_state<T: Copy>(
-        &mut self,
-        offset: usize,
-        values: &[T],
-    ) -> Result<()> {
-        let to = self.window.address() + offset as u64;
-        // SAFETY: the caller's contract.
-        unsafe { self.executor.copy_now(to, values.as_ptr() as u64, size_of_val(values)) }
-    }
-
-    /// # Safety
-    /// As for [`write_state`](Self::write_state).
-    pub(super) unsafe fn read_state<T: Default>(&mut self, offset: usize) -> Result<T> {
-        let (mut value, from) = (T::default(), self.window.address() + offset as u64);
-        // SAFETY: the caller's contract, and the copy ends before this returns.
-        unsafe { self.executor.copy_now(&raw mut value as u64, from, size_of::<T>()) }?;
-        Ok(value)
     }
 
     /// How peers find `view`, or 0 if they cannot.

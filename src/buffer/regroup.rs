@@ -51,7 +51,7 @@ impl Buffer {
         let location = admit(group, model, config)?;
         let own = PeerInfo::new(&location, instance, 0, config);
         let peers = gather(group, "exchanging windows", own)?;
-        let made = Self::like(group, model, config, &location, &peers);
+        let made = Self::joining(group, model, config, &location, &peers);
         let mut buffer = agree(group, "allocating memory", made)?;
         buffer.reconnect(group, &gathering, &peers).map(|()| buffer)
     }
@@ -59,7 +59,7 @@ impl Buffer {
     /// `ready` is whether this rank's state allows it.
     pub(super) fn regroup_if(&mut self, ready: Result<()>, group: &dyn Bootstrap) -> Result<()> {
         self.check_can_lose_ranks()?;
-        let (gathering, group) = &self.gather(group, FIRST_STAGE, ready)?;
+        let (gathering, group) = &self.hold_gathering(group, FIRST_STAGE, ready)?;
         if let Some(model) = gathering.model().filter(|_| gathering.has_newcomers()) {
             let device = self.location().device().map(|device| device.ordinal());
             admit(group, model, &Config { device, ..self.config.clone() })?;
@@ -130,7 +130,7 @@ impl Buffer {
     }
 
     /// A newcomer's buffer, which is connected to no rank yet. Local.
-    fn like(
+    fn joining(
         group: &dyn Bootstrap,
         model: &Existing,
         config: &Config,
@@ -144,7 +144,7 @@ impl Buffer {
                 "check the NVIDIA driver and CUDA_VISIBLE_DEVICES of the new process",
             ));
         }
-        let heap = SymmetricHeap::like(&shape.heap, group.rank(), location, config.timeout)?;
+        let heap = SymmetricHeap::joining(&shape.heap, group.rank(), location, config.timeout)?;
         let domains = Domains::new(heap.rank(), heap.lowest_ranks());
         let layout = lay_out(config, heap.ranks())?;
         let over_proxy = shape.network.as_ref().map(|network| {
@@ -154,7 +154,7 @@ impl Buffer {
         let layout = over_proxy.as_ref().map_or(layout, |it| it.mailboxes.window);
         let window = heap.alloc(layout.bytes)?;
         let mut parts = Parts::start(group, config, &heap, peers)?;
-        let carrier = over_proxy.map(|it| Carrier::over(it, &mut parts.executor));
+        let carrier = over_proxy.map(|it| Carrier::attach(it, &mut parts.executor));
         let mut buffer = Self::assemble(config, heap, window, layout, shape.has_links, parts);
         let region = |&(row, id): &(usize, Uuid)| (row, Registration::joining(id, &buffer.heap));
         (buffer.regions, buffer.carrier) = (shape.regions.iter().map(region).collect(), carrier);

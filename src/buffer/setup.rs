@@ -64,10 +64,10 @@ impl Buffer {
     /// Creates the buffer and its symmetric heap, and loads every kernel.
     pub fn new(group: &dyn Bootstrap, config: &Config) -> Result<Self> {
         compare(group, FIRST_STAGE, config.common_fields())?;
-        let window = lay_out(config, group.size())?;
+        let layout = lay_out(config, group.size())?;
         let location = locate(group, config)?;
-        let heap = SymmetricHeap::new(group, &location, &heap_options(config, &window))?;
-        Self::over(group, config, window, heap, false)
+        let heap = SymmetricHeap::new(group, &location, &heap_options(config, &layout))?;
+        Self::set_up_on(group, config, layout, heap, false)
     }
 
     /// Takes the place of [`new`](Self::new) on a rank that has no valid configuration. The ranks
@@ -83,27 +83,27 @@ impl Buffer {
     /// A failure closes it.
     pub fn with_heap(group: &dyn Bootstrap, config: &Config, heap: SymmetricHeap) -> Result<Self> {
         heap.check_group(group, "making a buffer")?;
-        let window = match compare(group, FIRST_STAGE, config.common_fields()) {
+        let layout = match compare(group, FIRST_STAGE, config.common_fields()) {
             Err(mismatch @ Error::ConfigMismatch { .. }) => Err(mismatch),
             compared => compared.map(|()| lay_out(config, group.size()))?,
         };
-        let window = try_agree(group, "laying out the buffer", window)?;
-        let (heap, window) = or_close(group, heap, window)?;
-        Self::over(group, config, window, heap, true)
+        let layout = try_agree(group, "laying out the buffer", layout)?;
+        let (heap, layout) = or_close(group, heap, layout)?;
+        Self::set_up_on(group, config, layout, heap, true)
     }
 
-    /// `window` is the one for a single NVLink domain.
-    fn over(
+    /// `layout` is the one for a single NVLink domain.
+    fn set_up_on(
         group: &dyn Bootstrap,
         config: &Config,
-        window: Window,
+        layout: Window,
         heap: SymmetricHeap,
         is_callers_heap: bool,
     ) -> Result<Self> {
         let domains = Domains::new(heap.rank(), heap.lowest_ranks());
-        let choice = Choice::make(group, config, window, &heap, is_callers_heap, &domains)?;
+        let choice = Choice::make(group, config, layout, &heap, is_callers_heap, &domains)?;
         let (mut heap, choice) = or_close(group, heap, choice)?;
-        let layout = choice.window;
+        let layout = choice.layout;
         // The window's size depends on the domains, which only a heap can find.
         if choice.over_proxy.is_some() && !is_callers_heap {
             heap = heap.replace(group, &heap_options(config, &layout))?;
@@ -184,7 +184,7 @@ impl Buffer {
     ///
     /// The group may lack ranks that are lost.
     pub fn close(mut self, group: &dyn Bootstrap) -> Result<()> {
-        let (gathering, members) = self.gather(group, "finish earlier calls", Ok(()))?;
+        let (gathering, members) = self.hold_gathering(group, "finish earlier calls", Ok(()))?;
         self.disconnect_others(&gathering);
         self.close_among(&members)
     }
@@ -203,9 +203,9 @@ impl Buffer {
     }
 }
 
-fn heap_options(config: &Config, window: &Window) -> HeapOptions {
+fn heap_options(config: &Config, layout: &Window) -> HeapOptions {
     HeapOptions {
-        bytes: window.bytes.next_multiple_of(ALIGNMENT).saturating_add(config.heap_bytes),
+        bytes: layout.bytes.next_multiple_of(ALIGNMENT).saturating_add(config.heap_bytes),
         handle: config.handle,
         topology: config.topology,
         timeout: config.timeout,

@@ -1,9 +1,11 @@
-//! Gives the ranks' windows their first contents, and makes them start afresh.
+//! What the host writes to a rank's window and reads from it: its first contents, the directory of
+//! its peers' memory, and the state with which it starts afresh.
 
 use std::mem::offset_of;
 
 use super::Buffer;
 use super::peers::PeerInfo;
+use super::roster::Saved;
 use crate::error::{Error, Result};
 use crate::group::{Bootstrap, Failure, try_agree};
 use crate::kernel_args::{self, WindowState};
@@ -122,5 +124,63 @@ impl Buffer {
             unsafe { self.executor.zero(state, (layout.mailboxes - layout.state) as usize) }?;
         }
         self.executor.drain()
+    }
+
+    /// Waits for this rank's calls.
+    pub(super) fn read_control(&mut self) -> Result<kernel_args::Control> {
+        // SAFETY: that is the field's offset, and only this rank writes it.
+        unsafe { self.read_state(offset_of!(WindowState, control)) }
+    }
+
+    /// What must outlive the window's contents. It waits for this rank's calls.
+    pub(super) fn save(&mut self) -> Result<Saved> {
+        if let Some(&saved) = self.roster.saved() {
+            return Ok(saved);
+        }
+        // SAFETY: as in `read_control`.
+        let counters = unsafe { self.read_state(offset_of!(WindowState, counters)) }?;
+        Ok(Saved { calls: self.read_control()?.completed_calls, counters })
+    }
+
+    /// Tells the backend where this process sees each rank's part of a region; 0 is the heap.
+    pub(super) fn publish_region(&mut self, region: usize) -> Result<()> {
+        let row = size_of::<[u64; kernel_args::MAX_RANKS as usize]>();
+        let base = |rank| match self.regions.get(&region) {
+            Some(registration) => registration.base(rank),
+            None => self.heap.base(rank),
+        };
+        let bases = (0..self.ranks()).map(|rank| base(rank).unwrap_or(0)).collect();
+        let bases = self.directory_row(bases);
+        let offset = offset_of!(kernel_args::WindowState, directory.regions) + region * row;
+        // SAFETY: a row of the directory holds an address for every rank.
+        unsafe { self.write_state(offset, &bases) }
+    }
+
+    /// Orders addresses `by_rank` as the backend numbers the ranks. If the group carries the rows, the
+    /// backend sees only this rank's domain.
+    fn directory_row(&self, by_rank: Vec<u64>) -> Vec<u64> {
+        match self.is_over_group() {
+            true => self.domains.own().iter().map(|&rank| by_rank[rank]).collect(),
+            false => by_rank,
+        }
+    }
+
+    /// Waits for this rank's calls first.
+    ///
+    /// # Safety
+    /// The window's state must have such values at `offset`, which no peer is writing.
+    unsafe fn write_state<T: Copy>(&mut self, offset: usize, values: &[T]) -> Result<()> {
+        let to = self.window.address() + offset as u64;
+        // SAFETY: the caller's contract.
+        unsafe { self.executor.copy_now(to, values.as_ptr() as u64, size_of_val(values)) }
+    }
+
+    /// # Safety
+    /// As for [`write_state`](Self::write_state).
+    pub(super) unsafe fn read_state<T: Default>(&mut self, offset: usize) -> Result<T> {
+        let (mut value, from) = (T::default(), self.window.address() + offset as u64);
+        // SAFETY: the caller's contract, and the copy ends before this returns.
+        unsafe { self.executor.copy_now(&raw mut value as u64, from, size_of::<T>()) }?;
+        Ok(value)
     }
 }

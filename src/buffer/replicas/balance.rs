@@ -11,12 +11,13 @@ use crate::api::tensor::{Memory, Tensor};
 use crate::api::tracking::SliceUses;
 use crate::api::view::{DType, View, ViewMut};
 use crate::buffer::Buffer;
+use crate::buffer::calls::ids_kind_of;
 use crate::buffer::carrier::Carrier;
 use crate::buffer::checks::{ROW_ALIGNMENT, disjoint, has_dtype, has_shape};
 use crate::buffer::profiler::Range;
 use crate::error::{Error, Result};
 use crate::kernel_args::{
-    self, BalanceArgs, BalanceTables, Call, IdsKind, ReplicaCall, ReplicaHeader, ReplicaStep,
+    self, BalanceArgs, BalanceTables, Call, ReplicaCall, ReplicaHeader, ReplicaStep,
 };
 
 const WORD: usize = size_of::<u32>();
@@ -177,14 +178,13 @@ impl Buffer {
         self.check_usable("the balancer", &balancer.tables.view())?;
         within("the token count", topk_idx.rows, 0, self.config.max_tokens)?;
         within("top-k", topk_idx.columns, 1, self.config.max_topk)?;
-        has_dtype("topk_idx", &topk_idx, &[DType::I32, DType::I64])?;
+        call.ids_kind = ids_kind_of(&topk_idx)?;
         self.check_dense("topk_idx", &topk_idx)?;
         has_dtype("physical_idx", &physical_idx, &[DType::I32])?;
         has_shape("physical_idx", &physical_idx, topk_idx.shape())?;
         self.check_dense("physical_idx", &physical_idx)?;
 
         let sent = balancer.sent.view();
-        call.ids_kind = if topk_idx.dtype == DType::I64 { IdsKind::I64 } else { IdsKind::I32 };
         call.replicas.balance = BalanceArgs {
             ids: topk_idx.address,
             physical_ids: physical_idx.address,
@@ -210,9 +210,9 @@ impl Buffer {
         run(self, ReplicaStep::Count)?;
         let Balancer { plan, topk_idx, sent, received, .. } = balancer;
         let routing = Routing::new(topk_idx.view());
-        let sent = self.dispatch(plan, routing, sent.view(), received.view_mut());
+        let dispatched = self.dispatch(plan, routing, sent.view(), received.view_mut());
         // Only the host knows of a failure of the group, or of the host backend.
-        if let Err(error) = sent.and_then(|()| self.check_not_poisoned()) {
+        if let Err(error) = dispatched.and_then(|()| self.check_not_poisoned()) {
             self.fill_with_no_expert(&call)?;
             return Err(error);
         }

@@ -22,14 +22,8 @@ impl Buffer {
         header.set_field(kernel_args::REPLICA_PHYSICAL_EXPERTS, physical as u32);
         let members = self.domains.own().len() as u32;
         Ok(Call {
-            window: self.window.address(),
-            interrupted: self.failures.status().interrupted_address(),
-            timeout_ns: self.config.timeout.as_nanos() as u64,
-            layout: self.layout.offsets,
-            rank: self.rank() as u32,
-            ranks: self.ranks() as u32,
             replicas: ReplicaArgs { header, members, ..Default::default() },
-            ..Default::default()
+            ..self.bare_call()
         })
     }
 

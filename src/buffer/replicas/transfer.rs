@@ -6,13 +6,14 @@ use super::at_step;
 use crate::api::config::within;
 use crate::api::plan::PlanSpec;
 use crate::api::tracking::SliceUses;
-use crate::api::view::{DType, View, ViewMut};
+use crate::api::view::{View, ViewMut};
 use crate::buffer::Buffer;
+use crate::buffer::calls::{bytes_of, scalar_of};
 use crate::buffer::carrier::Carrier;
-use crate::buffer::checks::{ROW_ALIGNMENT, disjoint, has_dtype, has_shape, wrong_dtype};
+use crate::buffer::checks::{ROW_ALIGNMENT, disjoint, has_dtype, has_shape};
 use crate::buffer::profiler::Range;
 use crate::error::{Error, Result};
-use crate::kernel_args::{self, ByteRange, Call, ReplicaCall, ReplicaStep, TransferArgs};
+use crate::kernel_args::{self, Call, ReplicaCall, ReplicaStep, TransferArgs};
 use crate::protocol::layout::LINE;
 
 impl Buffer {
@@ -35,7 +36,7 @@ impl Buffer {
         let mut call =
             self.transfer_call(ReplicaCall::CopyWeights, "the weights", weights, spares, mapping)?;
         disjoint(&[Some(spares)], &[Some(weights), Some(mapping)])?;
-        call.nan_outputs[0] = ByteRange { address: spares.address, bytes: spares.extent() as u64 };
+        call.nan_outputs[0] = bytes_of(&spares);
         uses.record_after(|| {
             self.submit_transfer(call, [ReplicaStep::Push, ReplicaStep::Unstage])
         })?;
@@ -59,9 +60,9 @@ impl Buffer {
         let (uses, own) = (SliceUses::of(&gradients).and(&spares).and(&mapping), gradients.0);
         let name = "the gradients";
         let mut call = self.transfer_call(ReplicaCall::SumGradients, name, own, spares, mapping)?;
-        call.scalar = own.dtype.scalar().ok_or_else(|| wrong_dtype(name, &own, &DType::FLOATS))?;
+        call.scalar = scalar_of(name, &own)?;
         disjoint(&[Some(own)], &[Some(spares), Some(mapping)])?;
-        call.nan_outputs[0] = ByteRange { address: own.address, bytes: own.extent() as u64 };
+        call.nan_outputs[0] = bytes_of(&own);
         uses.record_after(|| self.submit_transfer(call, [ReplicaStep::Stage, ReplicaStep::Sum]))?;
         self.settle()
     }

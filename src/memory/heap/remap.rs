@@ -62,7 +62,7 @@ impl SymmetricHeap {
     }
 
     /// Allocates the memory of a `rank` that is new to a heap, and maps no peer's. Local.
-    pub(crate) fn like(
+    pub(crate) fn joining(
         shape: &HeapShape,
         rank: usize,
         location: &Location,
