@@ -93,9 +93,7 @@ pub unsafe extern "C" fn ferro_ep_route(
     with_buffer(buffer, |open| {
         // SAFETY: by the header's contract.
         let tensors = unsafe { Tensors::of(&open.buffer) };
-        Ok(open
-            .buffer
-            .route(&mut open.plans.get(plan)?.0, routing(tensors, topk_idx, topk_weights)?)?)
+        Ok(open.buffer.route(open.plans.get(plan)?, routing(tensors, topk_idx, topk_weights)?)?)
     })
 }
 
@@ -188,7 +186,7 @@ pub unsafe extern "C" fn ferro_ep_dispatch(
         // SAFETY: by the header's contract.
         let (args, tensors) = unsafe { (read("the arguments", args)?, Tensors::of(&open.buffer)) };
         let (routed, input, output) =
-            (&mut open.plans.get(plan)?.0, args.input(tensors)?, args.output(tensors)?);
+            (open.plans.get(plan)?, args.input(tensors)?, args.output(tensors)?);
         if args.topk_idx.is_null() && args.topk_weights.is_null() && pending.is_null() {
             return Ok(open.buffer.dispatch_planned(routed, input, output)?);
         }
@@ -272,7 +270,7 @@ pub unsafe extern "C" fn ferro_ep_combine(
         // SAFETY: by the header's contract.
         let (args, tensors) = unsafe { (read("the arguments", args)?, Tensors::of(&open.buffer)) };
         let (routed, sum, output) =
-            (&open.plans.get(plan)?.0, args.sum(tensors)?, tensors.output("sums", args.sums)?);
+            (open.plans.get(plan)?, args.sum(tensors)?, tensors.output("sums", args.sums)?);
         if pending.is_null() {
             return Ok(open.buffer.combine(routed, sum, output)?);
         }
@@ -307,7 +305,7 @@ pub unsafe extern "C" fn ferro_ep_combine_backward(
         // SAFETY: by the header's contract.
         let tensors = unsafe { Tensors::of(&open.buffer) };
         Ok(open.buffer.combine_backward(
-            &open.plans.get(plan)?.0,
+            open.plans.get(plan)?,
             tensors.input("grad_sums", grad_sums)?,
             tensors.input("rows", rows)?,
             tensors.output("grad_rows", grad_rows)?,
@@ -329,6 +327,6 @@ pub unsafe extern "C" fn ferro_ep_combine_weights(
         // SAFETY: by the header's contract.
         let tensors = unsafe { Tensors::of(&open.buffer) };
         let (values, slots) = (tensors.input("values", values)?, tensors.output("slots", slots)?);
-        Ok(open.buffer.combine_weights(&open.plans.get(plan)?.0, values, slots)?)
+        Ok(open.buffer.combine_weights(open.plans.get(plan)?, values, slots)?)
     })
 }

@@ -7,8 +7,9 @@ use std::time::Duration;
 use ferro_ep::Error;
 use ferro_ep::group::{Bootstrap, Transport};
 
+use crate::handles::{Open, ferro_ep_buffer, with_buffer};
 use crate::pointers::{Growing, read};
-use crate::status::{Result, invalid};
+use crate::status::{Result, ferro_ep_status, invalid};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(100);
 /// No message of set-up comes near it.
@@ -133,4 +134,14 @@ impl Bootstrap for Group {
             "an all-gather cannot carry rows between NVLink domains, which need libfabric or verbs",
         ))
     }
+}
+
+/// Runs the body of an exported function that is collective over `group`.
+pub(crate) unsafe fn with_group(
+    buffer: *mut ferro_ep_buffer,
+    group: *const ferro_ep_group,
+    body: impl FnOnce(&mut Open, &Group) -> Result,
+) -> ferro_ep_status {
+    // SAFETY: by the header's contract.
+    with_buffer(buffer, |open| body(open, &unsafe { Group::new(group) }?))
 }

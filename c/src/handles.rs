@@ -8,7 +8,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use ferro_ep::{Balancer, Buffer, Pending, Plan, PlanSpec, Region, Tensor};
+use ferro_ep::{Balancer, Buffer, Pending, Plan, Region, Tensor};
 
 use crate::status::{FERRO_EP_ERROR_INTERNAL, Failure, Result, ferro_ep_status, guarded, invalid};
 
@@ -66,7 +66,7 @@ fn stale(noun: &str) -> Failure {
 pub(crate) struct Open {
     /// With the handle of each one's plan.
     pub(crate) pending: Table<(Pending<'static>, usize)>,
-    pub(crate) plans: Table<(Plan, PlanSpec)>,
+    pub(crate) plans: Table<Plan>,
     pub(crate) balancers: Table<Balancer>,
     pub(crate) regions: Table<Region>,
     /// By address.

@@ -3,20 +3,10 @@
 use ferro_ep::Buffer;
 
 use crate::buffer::{ferro_ep_config, set_up};
-use crate::group::{Group, ferro_ep_group};
+use crate::group::{Group, ferro_ep_group, with_group};
 use crate::handles::{Open, ferro_ep_buffer, with_buffer};
-use crate::status::{Result, ferro_ep_status};
+use crate::status::ferro_ep_status;
 use crate::tensor::{Tensors, ferro_ep_tensor};
-
-/// Runs the body of an exported function that is collective over `group`.
-pub(crate) unsafe fn with_group(
-    buffer: *mut ferro_ep_buffer,
-    group: *const ferro_ep_group,
-    body: impl FnOnce(&mut Open, &Group) -> Result,
-) -> ferro_ep_status {
-    // SAFETY: by the header's contract.
-    with_buffer(buffer, |open| body(open, &unsafe { Group::new(group) }?))
-}
 
 /// Carries on without `rank`: slots that name its experts are skipped. All other ranks must do so
 /// between the same two calls. If `is_dead`, its process has ended, and its memory is not touched.

@@ -4,9 +4,8 @@ use std::ffi::c_void;
 
 use ferro_ep::{DType, Memory};
 
-use crate::group::{Group, ferro_ep_group};
+use crate::group::{Group, ferro_ep_group, with_group};
 use crate::handles::{Open, ferro_ep_buffer, ferro_ep_region, with_buffer};
-use crate::membership::with_group;
 use crate::pointers::output;
 use crate::status::{ferro_ep_status, invalid};
 use crate::tensor::{Tensors, ferro_ep_tensor};

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use ferro_ep::{PlanSpec, PlanTable, View};
+use ferro_ep::PlanSpec;
 
 use crate::handles::{ferro_ep_buffer, ferro_ep_plan, with_buffer};
 use crate::pointers::{Growing, fill, if_set, output, read, write};
@@ -113,7 +113,7 @@ pub unsafe extern "C" fn ferro_ep_create_plan(
                 true => open.buffer.plan(spec),
                 false => open.buffer.plan_at(spec, memory as u64, None),
             };
-            Ok(open.plans.insert((plan?, spec)))
+            Ok(open.plans.insert(plan?))
         })
     })
 }
@@ -156,27 +156,28 @@ pub unsafe extern "C" fn ferro_ep_get_table(
     tensor: *mut ferro_ep_tensor,
 ) -> ferro_ep_status {
     with_buffer(buffer, |open| {
-        let (plan, spec) = open.plans.get(plan)?;
-        let layout = open.buffer.plan_layout(*spec)?;
-        let (view, laid_out): (View<'_>, PlanTable) = match table {
-            FERRO_EP_TABLE_ROW_COUNT => (plan.row_count(), layout.row_count),
-            FERRO_EP_TABLE_OVERFLOW => (plan.overflow(), layout.overflow),
-            FERRO_EP_TABLE_EXPERT_COUNTS => (plan.expert_counts(), layout.expert_counts),
-            FERRO_EP_TABLE_EXPERT_OFFSETS => (plan.expert_offsets(), layout.expert_offsets),
-            FERRO_EP_TABLE_TOPK_IDX => plan.topk_idx().zip(layout.topk_idx).ok_or_else(|| {
+        let plan = open.plans.get(plan)?;
+        let view = match table {
+            FERRO_EP_TABLE_ROW_COUNT => plan.row_count(),
+            FERRO_EP_TABLE_OVERFLOW => plan.overflow(),
+            FERRO_EP_TABLE_EXPERT_COUNTS => plan.expert_counts(),
+            FERRO_EP_TABLE_EXPERT_OFFSETS => plan.expert_offsets(),
+            FERRO_EP_TABLE_TOPK_IDX => plan.topk_idx().ok_or_else(|| {
                 invalid("only a compact plan has ids", "use the experts' offsets instead")
             })?,
-            FERRO_EP_TABLE_WEIGHTS => (plan.weights(), layout.weights),
+            FERRO_EP_TABLE_WEIGHTS => plan.weights(),
             other => return Err(unknown("the table", other)),
         };
+        // All these tables are contiguous.
+        let [rows, columns] = view.shape();
         let found = ferro_ep_tensor {
             size: 0,
             data: view.address() as *mut c_void,
             dtype: dtype_code(view.dtype()),
             on_host: false,
-            rows: view.shape()[0],
-            columns: view.shape()[1],
-            row_stride: laid_out.row_stride,
+            rows,
+            columns,
+            row_stride: columns,
             column_stride: 1,
         };
         // SAFETY: by the header's contract.
@@ -197,7 +198,7 @@ pub unsafe extern "C" fn ferro_ep_get_counts(
     // SAFETY: by the header's contract.
     with_buffer(buffer, |open| unsafe {
         output("the rows' output", rows, || {
-            let counts = open.buffer.counts(&open.plans.get(plan)?.0)?;
+            let counts = open.buffer.counts(open.plans.get(plan)?)?;
             fill(per_expert, experts, counts.per_expert);
             Ok(counts.rows)
         })

@@ -13,7 +13,7 @@ use crate::torch::{self, Tensor, imported, tensor_type};
 type Table = Option<Py<PyAny>>;
 
 /// A matrix, and the one to copy it to.
-type Copy<'py> = (Tensor<'py>, Tensor<'py>);
+type MatrixCopy<'py> = (Tensor<'py>, Tensor<'py>);
 
 /// Those of one GPU. The package never drops it, since graphs may hold the kernels.
 #[pyclass(frozen, module = "ferro_ep._native")]
@@ -58,7 +58,7 @@ impl TableKernels {
     }
 
     /// Copies matrices, in one launch.
-    fn copy_matrices(&self, py: Python<'_>, copies: Vec<Copy<'_>>) -> PyResult<()> {
+    fn copy_matrices(&self, py: Python<'_>, copies: Vec<MatrixCopy<'_>>) -> PyResult<()> {
         self.launch(py, torch::current_stream(py, self.gpu)?, None, self.viewed(copies)?)
     }
 
@@ -70,7 +70,7 @@ impl TableKernels {
         plan: &Plan,
         rows: usize,
         wanted: (bool, bool, bool),
-        copies: Vec<Copy<'_>>,
+        copies: Vec<MatrixCopy<'_>>,
     ) -> PyResult<(Table, Table, Table)> {
         let (layout, tensors) = (plan.layout.get(), &self.tensors);
         if plan.engine().tensors.gpu != Some(self.gpu) {
@@ -105,7 +105,7 @@ impl TableKernels {
 }
 
 impl TableKernels {
-    fn viewed(&self, copies: Vec<Copy<'_>>) -> PyResult<Vec<(Viewed, Viewed)>> {
+    fn viewed(&self, copies: Vec<MatrixCopy<'_>>) -> PyResult<Vec<(Viewed, Viewed)>> {
         let view = |(from, to)| {
             let from = self.tensors.input("a matrix", from, Role::Scales)?;
             Ok((from, self.tensors.output("its copy", to)?))
