@@ -47,7 +47,8 @@ FERRO_DEVICE Cells cells_of(const Call& call, uint32_t rank, uint64_t sym_offset
   return {resolve(call, rank, sym_offset) + args.start, replica_field(call, REPLICA_EXPERT_BYTES)};
 }
 
-// A warp fills `domain`, and returns the number of its live ranks.
+// A warp fills `domain`, and returns the number of its live ranks. The directory lists a window for
+// every rank of the domain, even an absent one, so counting those gives each rank its position.
 FERRO_DEVICE uint32_t list_members(const Call& call, const ReplicaHeader* headers, Domain& domain) {
   uint32_t members = 0, live = 0;
 #pragma unroll 1

@@ -80,7 +80,7 @@ impl Buffer {
     }
 
     fn prepare_window(&mut self) -> Result<()> {
-        let windows = (0..self.ranks()).map(|rank| self.roster.window(rank)).collect();
+        let windows = (0..self.ranks()).map(|rank| self.listed_window(rank)).collect();
         let (windows, counters) = (self.directory_row(windows), self.save()?.counters);
         let layout = self.mailboxes().map(|mailboxes| mailboxes.layout);
         // SAFETY: the flags lead the window, which no peer touches during this stage.
@@ -95,6 +95,16 @@ impl Buffer {
         }
         let rows: Vec<_> = self.regions.keys().copied().chain([0]).collect();
         rows.into_iter().try_for_each(|row| self.publish_region(row))
+    }
+
+    /// The directory's entry for the window of `rank`. The transfers of replicas count the entries
+    /// that are not 0 to find each rank's position in its domain, so an absent rank of this domain
+    /// needs one too. It gets this rank's own address, which no call uses while that rank is masked.
+    fn listed_window(&self, rank: usize) -> u64 {
+        match self.roster.window(rank) {
+            0 if self.domains.own().contains(&rank) => self.window.address(),
+            window => window,
+        }
     }
 
     /// Forgets all calls, masks the ranks that `group` lacks, and counts on from `calls`. Its writes

@@ -277,6 +277,7 @@ pub const SCENARIOS: &[(&str, Scenario, Columns)] = rows! {
     replicas::a_bad_table_of_replicas => H | T,
     replicas::a_rank_that_misses_a_sum_of_replicas => H | HG | T,
     replicas::a_masked_rank_gets_no_replica => H | HD | T | LL,
+    replicas::an_absent_rank_gets_no_replica => H | T,
     replicas::replicas_in_a_graph_follow_the_batch_and_the_placement => T | LL | UNSIMULATED,
 
     graphs::the_first_call_is_captured_and_the_routing_changes_between_replays => T | LL | D | DL | UNSIMULATED,

@@ -12,7 +12,9 @@ use crate::gpu::new_stream;
 use crate::harness::Arena::{Ordinary, Shared};
 use crate::harness::Strides::{Dense, Misaligned};
 use crate::harness::replicas::{Batch, Transfer, members};
-use crate::harness::{Call, EXPERT_MAJOR, Prepared, Rank, RankFixture, Step, assert_says};
+use crate::harness::{
+    Call, EXPERT_MAJOR, LOST, Prepared, Rank, RankFixture, Step, Survivors, assert_says,
+};
 
 const OWN: usize = 5;
 const TOPK: usize = 2;
@@ -278,6 +280,28 @@ pub fn a_masked_rank_gets_no_replica(rank: Rank) {
             tensors.check_copy(fixture);
             tensors.check_sum(fixture);
         }
+    });
+}
+
+/// The absent rank comes first, and the ranks after it must keep their rows of the mapping.
+pub fn an_absent_rank_gets_no_replica(rank: Rank) {
+    let [survivors, present] = Survivors::of(rank);
+    Survivors::run(rank, || {
+        let buffer = rank.join(&present, config(rank));
+        let mut fixture = RankFixture::new(Rank { group: &survivors, ..rank }, buffer);
+        let mut logical = skewed(rank, 1);
+        logical.ids[LOST].clear();
+        let expected = planned(logical, Balance::Exact, OWN, fixture.buffer.domains(), Some(LOST));
+        plan_and_check(&mut fixture, &expected);
+
+        let mapping = &expected.mappings[rank.index()];
+        assert!(mapping.iter().any(|&expert| expert >= 0));
+        let mut tensors = transfer(&mut fixture, mapping, 8);
+        let outcome = fixture.run_collective(|it| tensors.copy(it).and_then(|()| tensors.sum(it)));
+        outcome.unwrap();
+        tensors.check_copy(&mut fixture);
+        tensors.check_sum(&mut fixture);
+        fixture.into_buffer().close(&present).unwrap();
     });
 }
 

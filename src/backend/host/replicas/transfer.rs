@@ -22,7 +22,7 @@ pub(super) struct Step<'a> {
     own: Span<'a>,
     spares: Span<'a>,
     mapping: Vec<i32>,
-    /// The ranks of this domain.
+    /// The ranks of this domain, masked and absent ones included.
     members: Vec<usize>,
     flag: u64,
 }
