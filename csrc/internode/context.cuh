@@ -198,7 +198,7 @@ struct InternodeCtx {
     return max(div_ceil(tokens, call.chunk_tokens), 1u);
   }
 
-  // An early job takes every batch for the longest. A frame's bits say which tokens there are.
+  // An early job assumes the longest batch for every source. A frame's bits say which tokens exist.
   FERRO_DEVICE uint32_t tokens_of(uint32_t source) const {
     return is_early ? kept_requests().longest_batch : rank_info(source).inlet.tokens;
   }
@@ -226,12 +226,12 @@ struct InternodeCtx {
     return reply() == Reply::Credit ? is_reused(tokens, chunk) : chunk < chunks(tokens);
   }
 
-  // Of step 2. Without rows, a request is short enough for one.
+  // The jobs of step 2 for a chunk of so many tokens. A request without rows takes only one.
   FERRO_DEVICE uint32_t forward_jobs(uint32_t tokens) const {
     return sends_rows() ? jobs(tokens) : 1;
   }
 
-  // Of the last two steps, for a chunk of so many tokens.
+  // Likewise for step 4, and for step 5.
   FERRO_DEVICE uint32_t reply_jobs(uint32_t tokens) const {
     return reply() == Reply::Credit ? 1 : jobs(tokens);
   }

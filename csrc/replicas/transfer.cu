@@ -181,7 +181,7 @@ FERRO_KERNEL(replicas_stage, 1024) {
 }
 
 // One block. After its barrier no peer uses this rank's spares or ring. If any step has failed, it
-// fills the output with ones, which are a NaN in every float type.
+// sets all bits of the output, which makes a NaN in every float type.
 FERRO_KERNEL(replicas_end, 1024) {
   run_step(call, [](const Domain&) {});
   __syncthreads();
