@@ -125,7 +125,7 @@ def new_pool(gpu: int, library: str) -> Any:
 @functools.cache
 def _pluggable_allocator(library: str) -> Any:
     allocator = torch.cuda.memory.CUDAPluggableAllocator(
-        library, "ferro_ep_allocate", "ferro_ep_free"
+        library, "ferro_ep_torch_allocate", "ferro_ep_torch_free"
     )
     # Segments point to it without owning it, and may be freed while the interpreter shuts down.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(allocator))

@@ -28,7 +28,11 @@ pub(super) fn offering<T>(block: Tensor, allocate: impl FnOnce() -> T) -> T {
 
 /// Null tells PyTorch that the GPU is out of memory.
 #[unsafe(no_mangle)]
-extern "C" fn ferro_ep_allocate(bytes: usize, device: c_int, _stream: *mut c_void) -> *mut c_void {
+extern "C" fn ferro_ep_torch_allocate(
+    bytes: usize,
+    device: c_int,
+    _stream: *mut c_void,
+) -> *mut c_void {
     let address = match OFFERED.take().filter(|block| block.view().shape()[0] >= bytes) {
         Some(block) => {
             let address = block.view().address();
@@ -47,7 +51,12 @@ extern "C" fn ferro_ep_allocate(bytes: usize, device: c_int, _stream: *mut c_voi
 
 /// Like `cudaFree`, which PyTorch counts on, it waits for the work that may use the memory.
 #[unsafe(no_mangle)]
-extern "C" fn ferro_ep_free(address: *mut c_void, _bytes: usize, device: c_int, _: *mut c_void) {
+extern "C" fn ferro_ep_torch_free(
+    address: *mut c_void,
+    _bytes: usize,
+    device: c_int,
+    _: *mut c_void,
+) {
     let block = LENT.lock().remove(&(address as u64));
     // A failure means that the context has gone, and its memory with it.
     let _ = in_context(device, || match block {
