@@ -527,7 +527,7 @@ ferro_ep_status ferro_ep_join(const struct ferro_ep_group *group,
                               struct ferro_ep_buffer **buffer);
 
 // Gives back the memory of the heap and of the staging, and keeps their addresses. It is refused
-// while any rank has a shared allocation or a pending call.
+// while any rank has a shared allocation, or a pending call of the low-latency protocol.
 //
 // Until the buffer resumes, calls are refused. A graph's replay cannot be, and faults the GPU.
 ferro_ep_status ferro_ep_suspend(struct ferro_ep_buffer *buffer,
@@ -571,6 +571,8 @@ ferro_ep_status ferro_ep_register(struct ferro_ep_buffer *buffer,
 
 // Makes registered memory ordinary again. A null `region` stands for all, including those that were
 // registered before this rank joined. Graphs that use the memory must not be replayed.
+//
+// The handle ends even if the call fails. A null `region` then still reaches the memory.
 ferro_ep_status ferro_ep_unregister(struct ferro_ep_buffer *buffer,
                                     const struct ferro_ep_group *group,
                                     struct ferro_ep_region *region);

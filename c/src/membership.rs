@@ -67,7 +67,7 @@ pub unsafe extern "C" fn ferro_ep_join(
 }
 
 /// Gives back the memory of the heap and of the staging, and keeps their addresses. It is refused
-/// while any rank has a shared allocation or a pending call.
+/// while any rank has a shared allocation, or a pending call of the low-latency protocol.
 ///
 /// Until the buffer resumes, calls are refused. A graph's replay cannot be, and faults the GPU.
 #[unsafe(no_mangle)]

@@ -106,6 +106,8 @@ pub unsafe extern "C" fn ferro_ep_register(
 
 /// Makes registered memory ordinary again. A null `region` stands for all, including those that were
 /// registered before this rank joined. Graphs that use the memory must not be replayed.
+///
+/// The handle ends even if the call fails. A null `region` then still reaches the memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferro_ep_unregister(
     buffer: *mut ferro_ep_buffer,
