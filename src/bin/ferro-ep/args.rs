@@ -60,7 +60,7 @@ impl Cli {
 /// What every command needs to know about its ranks.
 #[derive(Debug, Args)]
 pub struct GroupArgs {
-    /// Ranks to start as threads, without mpirun [default: 8 on a GPU, 2 on the host]
+    /// Ranks to start as threads, without mpirun [default: 8 on a GPU; 2 on the host and for doctor]
     #[arg(long, value_name = "N", value_parser = from_one_to(Config::MAX_RANKS))]
     pub ranks: Option<usize>,
 

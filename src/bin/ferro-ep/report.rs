@@ -26,7 +26,7 @@ pub enum Column {
 const CONFIGURATION: [Column; 6] = [
     Column::Text("op", 10),
     Column::Text("layout", 7),
-    Column::Text("dtype", 9),
+    Column::Text("dtype", 11),
     Column::Text("memory", 8),
     Column::Number("tokens", 6, 0),
     Column::Number("sms", 3, 0),
