@@ -203,6 +203,7 @@ struct Counters {
 };
 
 // Where this process sees each rank's memory, or 0 if it is not mapped. Only the host writes it.
+// An absent rank of this domain has this rank's own window, and is masked.
 struct Directory {
   uint64_t windows[MAX_RANKS];
   uint64_t regions[MAX_REGIONS][MAX_RANKS];
@@ -400,9 +401,10 @@ struct Call {
 
   // The schedule, which never changes a result.
   uint32_t job_tokens, lag;
-  // A combine signals a chunk's addends to all ranks with one fence. Otherwise each source rank
-  // hears of its own at once, and finds more of them in L2.
+  // The experts' rank signals a chunk to all source ranks with one fence. Otherwise each hears of
+  // its own part at once, and in a combine finds more of its addends in L2.
   uint32_t merges_signals;
+  uint32_t doubles_chunks;  // 1 if a dispatch moves two of the plan's chunks as one
   LowLatencySchedule ll_schedule;
 
   // Used only when something goes wrong.

@@ -15,6 +15,14 @@ FERRO_DEVICE void add_to(uint64_t& counter, uint64_t more) {
   if (more) atomicAdd(reinterpret_cast<unsigned long long*>(&counter), more);
 }
 
+// The same for all lanes' values, with one atomic. Atomics on one word run one after the other.
+FERRO_DEVICE void add_lanes_to(uint64_t& counter, uint64_t more) {
+  constexpr uint32_t kLowBits = 24;
+  const uint64_t low = __reduce_add_sync(kAllLanes, uint32_t(more) & lanes_below(kLowBits));
+  const uint64_t high = __reduce_add_sync(kAllLanes, uint32_t(more >> kLowBits));
+  if (lane() == 0) add_to(counter, (high << kLowBits) + low);
+}
+
 FERRO_DEVICE bool is_masked(const Call& call, uint32_t rank) { return control(call).masked[rank]; }
 
 FERRO_DEVICE Peer peer_of(const Call& call, uint32_t rank) {
@@ -52,12 +60,6 @@ FERRO_DEVICE uint32_t digest(const Call& call, Masked masked) {
 
 FERRO_DEVICE uint32_t mask_digest(const Call& call) {
   return digest(call, [&](uint32_t rank) { return control(call).masked[rank]; });
-}
-
-// The offset in a window of a token's cell of the staging ring.
-FERRO_DEVICE uint64_t ring_cell(const Call& call, uint32_t token) {
-  const uint32_t cell = token % (call.ring.chunks * call.chunk_tokens);
-  return row_at(call.layout.ring, cell, call.ring.cell_bytes);
 }
 
 FERRO_DEVICE uint64_t current_epoch(const Call& call) { return control(call).completed_calls + 1; }

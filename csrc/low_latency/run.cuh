@@ -69,6 +69,9 @@ FERRO_DEVICE void run_low_latency(const Call& call) {
   const bool arrives = ctx.sends() && threadIdx.x == 0;
   const uint32_t arrivals = arrives ? atomicInc(&state.arrivals, gridDim.x - 1) : kNone;
   const bool follows_failure = arrives && state.reported;
+  // The kernel's end waits for its atomics, so what is known is counted now.
+  add_lanes_to(counters(call).remote_bytes, work.remote_bytes);
+  work.remote_bytes = 0;
 
   if (ctx.receives()) {
     work.prepare();
@@ -78,9 +81,9 @@ FERRO_DEVICE void run_low_latency(const Call& call) {
       work.receive({received, call.ll_schedule.tiles});
       work.close();
     }
+    add_lanes_to(counters(call).remote_bytes, work.remote_bytes);
   }
 
-  add_to(counters(call).remote_bytes, work.remote_bytes);
   if (arrivals == gridDim.x - 1) {
     state.completed_calls = ctx.epoch();
     // Only a split call writes this: an unsplit call that a graph replays may have the same index

@@ -12,6 +12,16 @@ namespace ferro_ep {
 // The type of the rows, or any of two bytes if the addends travel as FP8.
 enum class Rows { Bf16, F16, F32, ViaFp8 };
 
+// Few calls have biases, so their code stays out of the pipeline's loop. Returns the new parities.
+template <Scalar kScalar, bool kUseTma>
+__device__ __noinline__ uint32_t sum_with_biases(const Call& call, uint32_t parities, Addend addend,
+                                                 uint64_t load_policy) {
+  WarpSmem<kUseTma> smem(parities);
+  sum_rows<kScalar>(smem, addend, field(call, FIELD_ROW_BYTES), call.biases, call.tokens,
+                    load_policy, ptx::evict_first());
+  return smem.parities();
+}
+
 template <bool kUseTma, Rows kRows>
 struct Combine {
   static constexpr bool kSourceProduces = false, kIsFp8 = kRows == Rows::ViaFp8;
@@ -45,7 +55,7 @@ struct Combine {
     const CombineRule rule{call};
     const RecvEntry& entry = mine.entry;
     const uint32_t bytes = rule.row_bytes();
-    const uint64_t to = peer_table()[src_rank].peer.address(staged(entry.token, entry.slot));
+    const uint64_t to = peer_table()[src_rank].peer.address(staged(mine.cell, entry.slot));
     const bool read_in_place = src_rank == call.rank || peer_table()[call.rank].rows;
     const uint64_t row = row_at(call.rows, entry.row, bytes);
     const bool summed = rule.is_presummed(entry.flags),
@@ -75,7 +85,7 @@ struct Combine {
     const bool in_ring = is_staged(slot);
     Addend addend{};
     if (rule.is_addend(slot.flags)) {
-      addend.from = in_ring ? call.window + staged(mine.token, mine.position.slot)
+      addend.from = in_ring ? call.window + staged(mine.cell, mine.position.slot)
                             : row_at(rows_of(slot.rank), slot.row, bytes);
       addend.weight = slot.weight;
       if (!in_ring && slot.rank != call.rank) remote_bytes += bytes;
@@ -93,7 +103,12 @@ struct Combine {
     // If the ring is in use, L2 should keep its rows rather than those that are read only once.
     const uint64_t policy =
         serves(peer_table()[call.rank]) ? ptx::evict_first() : ptx::evict_normal();
-    sum_rows<kScalar>(smem, addend, bytes, call.biases, call.tokens, policy, ptx::evict_first());
+    if (call.biases[0]) {
+      smem = WarpSmem<kUseTma>(
+          sum_with_biases<kScalar, kUseTma>(call, smem.parities(), addend, policy));
+    } else {
+      sum_rows<kScalar>(smem, addend, bytes, nullptr, 0, policy, ptx::evict_first());
+    }
     discard_addends(consumed, bytes);
   }
 
@@ -110,8 +125,8 @@ struct Combine {
   }
 
   // The offset of a slot's addend in its source rank's window.
-  FERRO_DEVICE uint64_t staged(uint32_t token, uint32_t slot) const {
-    return row_at(ring_cell(call, token), slot, call.ring.row_pitch);
+  FERRO_DEVICE uint64_t staged(uint64_t cell, uint32_t slot) const {
+    return row_at(cell, slot, call.ring.row_pitch);
   }
 };
 

@@ -131,7 +131,7 @@ struct Dispatch {
     }
     // One of the lanes that have nothing to push stages the token.
     if (lane() == lowest(ballot(pulled) & mine.position.token_lanes)) {
-      move.to = {call.window + ring_cell(call, mine.token) + plane.ring_offset, plane.unit};
+      move.to = {call.window + mine.cell + plane.ring_offset, plane.unit};
       move.policy = ptx::evict_normal();
     }
     if (ballot(move.to.address) & mine.position.token_lanes) {
@@ -155,7 +155,7 @@ struct Dispatch {
       move.from = plane.output_row(entry.row);
     } else {
       const uint64_t input = plane.pulled_from(source);
-      const uint64_t staged = source.peer.address(ring_cell(call, entry.token) + plane.ring_offset);
+      const uint64_t staged = source.peer.address(mine.cell + plane.ring_offset);
       move.from = {input ? row_at(input, entry.token, plane.bytes) : staged, plane.unit};
       if (src_rank != call.rank) remote_bytes += plane.bytes;
     }

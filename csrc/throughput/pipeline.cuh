@@ -10,6 +10,11 @@
 // its cells of the ring. Warps draw jobs from one counter, in an order where a consumer trails
 // its producers by less than the ring. So every wait is for a job that is earlier on every rank,
 // and the call completes if any one warp of each rank runs.
+//
+// A job moves only a few rows, so on few SMs the length of its code shows in the call's time. On an
+// H200, a combine on 4 SMs takes a quarter longer if the loop over its jobs spans 40 KiB and
+// not 37. Hence chunks and jobs are powers of two, a job divides only twice, and rare work is not
+// inlined.
 #pragma once
 #include "copy/warp_smem.cuh"
 #include "routing/slots.cuh"
@@ -26,6 +31,7 @@ struct TokenLane {
   SlotLane position;
   uint32_t token;
   bool has_token;
+  uint64_t cell;  // the offset of the token's ring cell in its source rank's window
 };
 
 // A lane's entry in a peer job. Its flags are 0 if it has none.
@@ -34,6 +40,7 @@ struct EntryLane {
   uint32_t index;  // in the plan
   uint32_t leader;
   uint32_t group_lanes;
+  uint64_t cell;  // as in `TokenLane`
 };
 
 // `Work` has:
@@ -70,11 +77,10 @@ class Pipeline {
       linked |= is_linked(rank);
     }
     linked = ballot(linked);
-    const uint32_t most_chunks = chunks(__reduce_max_sync(kAllLanes, most_tokens));
+    const uint32_t most_chunks = pieces(__reduce_max_sync(kAllLanes, most_tokens), chunk_tokens());
     const uint32_t lag = serving ? min(call_.lag, most_chunks) : 0, stages = most_chunks + lag;
-    const uint32_t token_jobs = call_.chunk_tokens / call_.job_tokens;
-    const uint32_t source_jobs = serving ? div_ceil(call_.chunk_tokens, peer_job_tokens()) : 0;
-    const uint32_t stage_jobs = token_jobs + source_jobs * call_.ranks;
+    const uint32_t token_jobs = pieces(chunk_tokens(), call_.job_tokens);
+    const uint32_t stage_jobs = token_jobs + (serving ? source_jobs() * call_.ranks : 0);
 
     for (bool alive = true; alive; drawn = draw()) {
       uint32_t ticket = drawn - collecting;
@@ -86,15 +92,13 @@ class Pipeline {
       const uint32_t stage = ticket / stage_jobs;
       if (stage >= stages) break;
       // Producers come first in a stage.
-      const uint32_t turn = ticket % stage_jobs + (kSourceProduces ? 0 : token_jobs);
+      const uint32_t turn = ticket - stage * stage_jobs + (kSourceProduces ? 0 : token_jobs);
       const uint32_t job = turn < stage_jobs ? turn : turn - stage_jobs;
       const bool produces = (job < token_jobs) == kSourceProduces;
       if (!produces && stage < lag) continue;
-      const uint32_t chunk = produces ? stage : stage - lag;
-      // Each rank starts with another peer, so that they do not all use one port at once.
-      alive = job < token_jobs ? token_job(chunk, job, linked)
-                               : peer_job(chunk, (call_.rank + job) % call_.ranks,
-                                          (job - token_jobs) / call_.ranks);
+      const uint32_t index = produces ? stage : stage - lag;
+      const Chunk chunk{index, index % call_.ring.chunks};
+      alive = job < token_jobs ? token_job(chunk, job, linked) : peer_job(chunk, job - token_jobs);
     }
     smem_.flush();
     add_to(counters(call_).remote_bytes, work_.remote_bytes);
@@ -103,6 +107,10 @@ class Pipeline {
  private:
   static constexpr bool kSourceProduces = Work::kSourceProduces;
   static constexpr uint32_t kCollectingWarps = 64;
+
+  struct Chunk {
+    uint32_t index, in_ring;
+  };
 
   FERRO_DEVICE uint32_t draw() const {
     return shfl_from(0, lane() == 0 ? atomicAdd(&control(call_).tickets, 1) : 0);
@@ -131,13 +139,14 @@ class Pipeline {
   }
 
   // Returns false after a timeout.
-  FERRO_DEVICE bool token_job(uint32_t chunk, uint32_t job, bool linked) {
+  FERRO_DEVICE bool token_job(Chunk chunk, uint32_t job, bool linked) {
     const uint32_t tokens = call_.header.tokens, topk = call_.plan.topk;
-    const uint32_t first = chunk * call_.chunk_tokens + job * call_.job_tokens;
+    const uint32_t first = first_token(chunk) + job * call_.job_tokens;
     if (first >= tokens) return true;
     TokenLane mine{{}, SlotLane(topk)};
     mine.token = first + mine.position.token;
     mine.has_token = mine.position.token < call_.job_tokens && mine.token < tokens;
+    mine.cell = cell(chunk, mine.token);
     if (mine.has_token) mine.slot = at<SendSlot>(call_.plan.slots)[first * topk + lane()];
     if (peers_[mine.slot.rank].peer.is_masked()) mine.slot.flags = 0;
 
@@ -156,8 +165,8 @@ class Pipeline {
     work_.tokens(mine);
     if (!linked || !signals(kSourceProduces, chunk, tokens)) return true;
 
-    const uint32_t jobs = div_ceil(chunk_size(chunk, tokens), call_.job_tokens);
-    if (!finishes_chunk(kSourceProduces, chunk, jobs)) return true;
+    const uint32_t size = min(tokens - first_token(chunk), chunk_tokens());
+    if (!finishes_chunk(kSourceProduces, chunk, pieces(size, call_.job_tokens))) return true;
     // A rank's flag is reused with the cells, so it must have come even if no job needed it.
     if (!kSourceProduces && !wait_for_ranks(call_, expert_flags, value, is_peer)) return false;
     signal(call_.layout.src_flags, chunk, is_peer);
@@ -165,13 +174,17 @@ class Pipeline {
   }
 
   // Returns false after a timeout.
-  FERRO_DEVICE bool peer_job(uint32_t chunk, uint32_t src_rank, uint32_t job) {
-    const uint32_t jobs = peer_jobs(chunk, src_rank);
-    if (job >= jobs) return true;
+  FERRO_DEVICE bool peer_job(Chunk chunk, uint32_t index) {
+    const uint32_t jobs = source_jobs(), job = index & (jobs - 1);
+    // Each rank starts with another source, so that they do not all use one port at once.
+    const uint32_t rotated = call_.rank + (index >> highest(jobs));
+    const uint32_t src_rank = rotated < call_.ranks ? rotated : rotated - call_.ranks;
+    if (ballot(!has_peer_jobs(chunk, src_rank))) return true;
     if (!wait_until_collected()) return false;
-    const uint32_t* bounds = chunk_entries(call_.plan, src_rank) + chunk;
-    uint32_t first = bounds[0];
-    const uint32_t end = bounds[1];
+    const uint32_t* bounds = chunk_entries(call_.plan, src_rank);
+    const uint32_t last = pieces(peers_[src_rank].token_count, call_.chunk_tokens);
+    uint32_t first = bounds[chunk.index << doubling()];
+    const uint32_t end = bounds[min((chunk.index + 1) << doubling(), last)];
     const auto fetch = [&] {
       return first + lane() < end ? at<RecvEntry>(call_.plan.entries)[first + lane()] : RecvEntry{};
     };
@@ -185,50 +198,57 @@ class Pipeline {
     smem_.acquire();
     // The jobs take groups in turn. Slots that are alone often need no work, so they have turns
     // of their own.
-    for (uint32_t alone_before = 0, others_before = 0; first < end; entry = fetch()) {
+    for (uint32_t alone_before = 0, others_before = 0; ballot(first < end); entry = fetch()) {
       const uint32_t leaders = ballot(entry.flags & SLOT_LAST), group = group_of(leaders);
       const uint32_t alone = ballot(is_alone(entry.flags)), below = lanes_below(lane());
       const uint32_t turn = is_among(alone) ? alone_before + __popc(alone & below)
                                             : others_before + __popc(leaders & ~alone & below);
       // A group that the warp holds only in part waits for the next round.
-      if (lane() > highest(leaders) || turn % jobs != job) entry = {};
-      work_.entries(src_rank, EntryLane{entry, first + lane(), highest(group), group});
+      if (lane() > highest(leaders) || (turn & (jobs - 1)) != job) entry = {};
+      work_.entries(src_rank, EntryLane{entry, first + lane(), highest(group), group,
+                                        cell(chunk, entry.token)});
       alone_before += __popc(alone);
       others_before += __popc(leaders & ~alone);
       first += highest(leaders) + 1;
     }
-
-    if (signals_each_source()) {
-      smem_.flush();
-      signal(call_.layout.expert_flags, chunk, [&](uint32_t rank) { return rank == src_rank; });
-      return true;
-    }
-    // The jobs of a source that waits for this rank's signal.
-    const auto awaited_jobs = [&](uint32_t rank) {
-      const bool is_awaited = signals(!kSourceProduces, chunk, peers_[rank].token_count);
-      return is_awaited ? peer_jobs(chunk, rank) : 0;
-    };
-    if (!awaited_jobs(src_rank)) return true;
-    uint32_t all_jobs = 0;
-    each_lane(call_.ranks, [&](uint32_t rank) { all_jobs += awaited_jobs(rank); });
-    if (finishes_chunk(!kSourceProduces, chunk, __reduce_add_sync(kAllLanes, all_jobs)))
-      signal(call_.layout.expert_flags, chunk, awaited_jobs);
+    end_peer_job(chunk, src_rank);
     return true;
   }
 
-  FERRO_DEVICE bool signals_each_source() const {
-    return !kSourceProduces && !call_.merges_signals;
+  // Tells the source rank, or lets the chunk's last peer job tell all of them.
+  FERRO_DEVICE void end_peer_job(Chunk chunk, uint32_t src_rank) {
+    const auto is_waiting = [&](uint32_t rank) {
+      return signals(!kSourceProduces, chunk, peers_[rank].token_count);
+    };
+    if (ballot(!is_waiting(src_rank))) return;
+    if (!call_.merges_signals) {
+      if (!kSourceProduces) smem_.flush();
+      if (lane() != 0) return;
+      // A consumer needs no fence: it publishes nothing, and its loads have returned.
+      if (!kSourceProduces) remote::fence_system();
+      peers_[src_rank].peer.signal(flags(call_.layout.expert_flags, chunk), call_.rank, tag(chunk));
+      return;
+    }
+    const auto is_told = [&](uint32_t rank) {
+      return has_peer_jobs(chunk, rank) && is_waiting(rank);
+    };
+    uint32_t sources = 0;
+    each_lane(call_.ranks, [&](uint32_t rank) { sources += is_told(rank); });
+    const uint32_t jobs = __reduce_add_sync(kAllLanes, sources) * source_jobs();
+    if (finishes_chunk(!kSourceProduces, chunk, jobs))
+      signal(call_.layout.expert_flags, chunk, is_told);
   }
 
-  // A source's slots spread over all ranks, so a peer job for so many of its tokens has about as
-  // many slots as a token job.
-  FERRO_DEVICE uint32_t peer_job_tokens() const {
-    return signals_each_source() ? call_.chunk_tokens : call_.job_tokens * call_.ranks;
+  // The peer jobs that share one source's entries of a chunk; a power of two. A source's slots
+  // spread over all ranks, so each then has about as many slots as a token job.
+  FERRO_DEVICE uint32_t source_jobs() const {
+    const uint32_t tokens = call_.job_tokens << highest(call_.ranks);
+    return call_.merges_signals ? pieces(chunk_tokens(), tokens) : 1;
   }
 
-  FERRO_DEVICE uint32_t peer_jobs(uint32_t chunk, uint32_t src_rank) const {
-    if (src_rank == call_.rank && !work_.serves_itself()) return 0;
-    return div_ceil(chunk_size(chunk, peers_[src_rank].token_count), peer_job_tokens());
+  FERRO_DEVICE bool has_peer_jobs(Chunk chunk, uint32_t src_rank) const {
+    return first_token(chunk) < peers_[src_rank].token_count &&
+           (src_rank != call_.rank || work_.serves_itself());
   }
 
   // Counts a job as `done`. The last of the `jobs` has seen the work of all, and resets the count.
@@ -242,14 +262,14 @@ class Pipeline {
   // The same for the `jobs` that produce, or that consume, a chunk on this rank. No job can count
   // for the next chunk in the same cells before the last one has signalled, since each first waits
   // for a rank that waits for that signal.
-  FERRO_DEVICE bool finishes_chunk(bool produces, uint32_t chunk, uint32_t jobs) {
+  FERRO_DEVICE bool finishes_chunk(bool produces, Chunk chunk, uint32_t jobs) {
     if (produces) smem_.flush();
-    return finishes_last(control(call_).chunk_jobs[chunk % call_.ring.chunks][produces], jobs);
+    return finishes_last(control(call_).chunk_jobs[chunk.in_ring][produces], jobs);
   }
 
   // Sets a chunk's flag on the ranks that are `wanted`, after one fence for all of them.
   template <class Filter>
-  FERRO_DEVICE void signal(uint64_t table, uint32_t chunk, Filter wanted) const {
+  FERRO_DEVICE void signal(uint64_t table, Chunk chunk, Filter wanted) const {
     signal_ranks(call_, flags(table, chunk), tag(chunk),
                  [&](uint32_t rank) { return wanted(rank) ? peers_[rank].peer : Peer{}; });
   }
@@ -260,33 +280,37 @@ class Pipeline {
            (rank != call_.rank || work_.serves_itself());
   }
 
-  FERRO_DEVICE uint32_t chunks(uint32_t tokens) const {
-    return div_ceil(tokens, call_.chunk_tokens);
+  // As `div_ceil`, for a `size` that is a power of two.
+  FERRO_DEVICE static uint32_t pieces(uint32_t tokens, uint32_t size) {
+    return (tokens + size - 1) >> highest(size);
   }
 
-  // The tokens that a batch has in a chunk.
-  FERRO_DEVICE uint32_t chunk_size(uint32_t chunk, uint32_t tokens) const {
-    const Range range = Range{0, tokens}.step(chunk, call_.chunk_tokens);
-    return range.end - range.first;
+  FERRO_DEVICE uint32_t doubling() const { return kSourceProduces ? call_.doubles_chunks : 0; }
+  FERRO_DEVICE uint32_t chunk_tokens() const { return call_.chunk_tokens << doubling(); }
+  FERRO_DEVICE uint32_t first_token(Chunk chunk) const { return chunk.index * chunk_tokens(); }
+
+  FERRO_DEVICE uint64_t cell(Chunk chunk, uint32_t token) const {
+    const uint32_t index = chunk.in_ring * chunk_tokens() + (token & (chunk_tokens() - 1));
+    return row_at(call_.layout.ring, index, call_.ring.cell_bytes);
   }
 
-  FERRO_DEVICE uint64_t tag(uint32_t chunk) const { return chunk_flag(epoch_, chunk); }
+  FERRO_DEVICE uint64_t tag(Chunk chunk) const { return chunk_flag(epoch_, chunk.index); }
 
-  FERRO_DEVICE uint64_t flags(uint64_t table, uint32_t chunk) const {
-    return flag_of(table, chunk % call_.ring.chunks * call_.ranks);
+  FERRO_DEVICE uint64_t flags(uint64_t table, Chunk chunk) const {
+    return flag_of(table, chunk.in_ring * call_.ranks);
   }
 
   // The ring is empty when a call opens, and nobody refills it after the last chunks.
-  FERRO_DEVICE bool waits(bool produces, uint32_t chunk) const {
-    return !produces || chunk >= call_.ring.chunks;
+  FERRO_DEVICE bool waits(bool produces, Chunk chunk) const {
+    return !produces || chunk.index >= call_.ring.chunks;
   }
 
-  FERRO_DEVICE bool signals(bool produces, uint32_t chunk, uint32_t tokens) const {
-    return produces || chunk + call_.ring.chunks < chunks(tokens);
+  FERRO_DEVICE bool signals(bool produces, Chunk chunk, uint32_t tokens) const {
+    return produces || first_token(chunk) + call_.ring.chunks * chunk_tokens() < tokens;
   }
 
-  FERRO_DEVICE uint64_t awaited(bool produces, uint32_t chunk) const {
-    return tag(produces ? chunk - call_.ring.chunks : chunk);
+  FERRO_DEVICE uint64_t awaited(bool produces, Chunk chunk) const {
+    return chunk_flag(epoch_, produces ? chunk.index - call_.ring.chunks : chunk.index);
   }
 
   const Call& call_;

@@ -194,6 +194,7 @@ pub const SCENARIOS: &[(&str, Scenario, Columns)] = rows! {
     memory::a_grown_heap => H | T | D | G | UNSIMULATED,
     memory::a_heap_of_the_caller => H | HD | T | D | G,
     memory::a_ring_that_wraps => H | T | D | G | SLOW,
+    memory::narrow_rows_wrap_the_ring => T,
     memory::any_tuning_gives_the_same_rows => H | T,
     memory::staging_is_bounded => H | HD | T | D | G,
 

@@ -1,11 +1,11 @@
 //! How many blocks, warps and jobs a kernel gets. None of it changes a result.
 
 use super::ll_schedule;
-use crate::kernel_args::{self, Operation};
+use crate::kernel_args::{self, Operation, Quantize};
 use crate::protocol::layout::bins;
 
-const WARP: usize = 32;
-const FULL_BLOCK: usize = 1024;
+pub(super) const WARP: usize = 32;
+pub(super) const FULL_BLOCK: usize = 1024;
 const WARP_SMEM_BYTES: usize = kernel_args::WARP_SMEM_BYTES as usize;
 /// What a link moves while a fence and a flag cross it, taken as 8 us at 500 GB/s.
 const SIGNAL_BYTES: usize = 4_000_000;
@@ -28,6 +28,8 @@ pub(super) struct Budget {
     /// As the configuration sets them.
     pub(super) warps: Option<usize>,
     pub(super) lag: Option<usize>,
+    /// Rows of at most so many bytes fill only half of a chunk. 0 if the configuration sets chunks.
+    pub(super) narrow_row_bytes: usize,
 }
 
 impl Budget {
@@ -54,11 +56,15 @@ impl Budget {
             WARP_SMEM_BYTES + kernel_args::WARP_SMEM_STAGES as usize * size_of::<u64>();
         let peer_bytes = call.ranks as usize * kernel_args::PEER_TENSORS_BYTES as usize;
         let most_warps = match call.internode.domains {
-            0 | 1 => self.warps.unwrap_or(self.usual_warps()),
+            0 | 1 => self.warps.unwrap_or(self.usual_warps(call)),
             _ => kernel_args::MAX_INTERNODE_WARPS as usize,
         };
         let grid = self.fitting(most_warps, warp_bytes, peer_bytes);
 
+        if self.doubles_chunks(call) {
+            call.doubles_chunks = 1;
+            call.ring.chunks /= 2;
+        }
         let chunk_tokens = call.chunk_tokens as usize;
         let fitting = (WARP_SMEM_BYTES / call.token_bytes.max(1) as usize)
             .min(WARP / call.plan.topk as usize);
@@ -71,19 +77,35 @@ impl Budget {
         grid
     }
 
+    /// A job costs the same for narrow rows as for wide ones, so those get half as many jobs. All
+    /// ranks come to the same answer.
+    fn doubles_chunks(self, call: &kernel_args::Call) -> bool {
+        call.operation == Operation::Dispatch
+            && call.internode.domains <= 1
+            && call.merges_signals == 0
+            && call.header.field(kernel_args::FIELD_ROW_BYTES) as usize <= self.narrow_row_bytes
+            && call.ring.chunks >= 4
+    }
+
     /// A link needs all the bytes in flight that it can get, and a few SMs need every warp to keep
     /// their copy engines busy. Ranks that share a GPU also share its L2, from which further warps
-    /// only push staged rows.
-    fn usual_warps(self) -> usize {
-        if self.has_own_gpu { kernel_args::MAX_WARPS as usize } else { 4 + 64 / self.sms }
+    /// only push staged rows. But a warp has nothing in flight while it quantizes.
+    fn usual_warps(self, call: &kernel_args::Call) -> usize {
+        let needs_all = self.has_own_gpu || call.quantize != Quantize::Off;
+        if needs_all { kernel_args::MAX_WARPS as usize } else { 4 + 64 / self.sms }
     }
 
     /// Consumers start about when the jobs that ran beside their producers have ended, and the
     /// signal has crossed the link.
     fn usual_lag(self, call: &kernel_args::Call, grid: Grid) -> usize {
-        let (ranks, chunk_tokens) = (call.ranks as usize, call.chunk_tokens as usize);
+        let ranks = call.ranks as usize;
+        let chunk_tokens = (call.chunk_tokens << call.doubles_chunks) as usize;
         let token_jobs = chunk_tokens / call.job_tokens as usize;
-        let stage_jobs = token_jobs + token_jobs.next_multiple_of(ranks);
+        let source_jobs = match call.merges_signals {
+            0 => 1,
+            _ => token_jobs.div_ceil(1 << ranks.ilog2()),
+        };
+        let stage_jobs = token_jobs + source_jobs * ranks;
         let running = (grid.blocks * grid.threads / WARP * 85 / 100).div_ceil(stage_jobs);
         let chunk_rows = chunk_tokens * ranks.min(call.plan.topk as usize);
         let signalling = SIGNAL_BYTES.div_ceil(chunk_rows * call.token_bytes.max(1) as usize);

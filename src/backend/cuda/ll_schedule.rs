@@ -8,8 +8,8 @@ const WARP: u32 = 32;
 const MOST_PUSHED_TOKENS: u32 = 8;
 /// Offers cost a combine a pull and a closing. If it pushes partial sums anyway, they save less.
 const MOST_PRESUMMED_TOKENS: u32 = 24;
-/// A slice of a combine must outlast the fence that announces the one before.
-const SLICE_BYTES: u64 = 3 << 20;
+/// The most bytes of a combine's slice. It must outlast the fence that announces the one before.
+const SLICE_BYTES: u64 = 5 << 20;
 const MOST_SLICES: u64 = 5;
 /// Fewer addends than this are not worth dropping from L2.
 const DISCARDED_BYTES: u64 = 1 << 20;
@@ -85,7 +85,8 @@ fn of_combine(call: &Call, common: LowLatencySchedule) -> LowLatencySchedule {
         may_wait && call.header.rows_sym_offset != 0 && call.plan.common_tokens > most_unoffered;
     let pushes = presums || !may_offer;
     let can_slice = may_wait && pushes && tiles <= kernel_args::LL_MAX_SLICED_TILES;
-    let slices = if can_slice { (bytes / SLICE_BYTES).clamp(1, MOST_SLICES) as u32 } else { 1 };
+    let slices =
+        if can_slice { bytes.div_ceil(SLICE_BYTES).clamp(1, MOST_SLICES) as u32 } else { 1 };
     LowLatencySchedule {
         offers_above: if may_offer { most_unoffered * call.ranks } else { u32::MAX },
         discards: (pushes && bytes >= DISCARDED_BYTES && !call.travels_as_fp8()).into(),

@@ -55,10 +55,12 @@ impl Cuda {
         let (use_tma, has_own_gpu) =
             (major >= 9 && !config.plain_loads, budgets_on_device.len() == 1);
         let kernels = Kernels::load(device, use_tma, shared_bytes, has_own_gpu)?;
+        let narrow_row_bytes = if config.chunk_tokens.is_none() { config.max_hidden } else { 0 };
+        let (warps, lag) = (config.warps, config.lag);
         Ok(Self {
             queue: Queue::new(device)?,
             kernels,
-            budget: Budget { sms, shared_bytes, has_own_gpu, warps: config.warps, lag: config.lag },
+            budget: Budget { sms, shared_bytes, has_own_gpu, warps, lag, narrow_row_bytes },
             most_sms,
             launches: 0,
             interrupt: None,

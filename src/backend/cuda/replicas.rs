@@ -1,12 +1,10 @@
 //! The kernels of `csrc/replicas`, and their grids.
 
-use super::grid::{Budget, Grid};
+use super::grid::{Budget, FULL_BLOCK, Grid, WARP};
 use crate::error::Result;
 use crate::kernel_args::{self, Call, ReplicaStep};
 use crate::sys::cuda::{Kernel, Module};
 
-const WARP: usize = 32;
-const FULL_BLOCK: usize = 1024;
 /// What one block moves at a time.
 const TILE_BYTES: usize = 64 << 10;
 

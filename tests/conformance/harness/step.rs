@@ -126,7 +126,7 @@ impl Default for Step {
 impl Step {
     /// Three ranks cut its low-latency combine into 3, 1 and 2 slices. Few slots name an expert.
     pub fn in_slices() -> Self {
-        let (tokens, pattern) = (vec![72, 3, 48], Pattern::Masked(7));
+        let (tokens, pattern) = (vec![74, 3, 48], Pattern::Masked(7));
         Self { tokens, pattern, hidden: 2200, experts: 40, topk: 32, ..Self::default() }
     }
 

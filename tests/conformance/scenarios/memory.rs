@@ -120,6 +120,16 @@ pub fn a_ring_that_wraps(rank: Rank) {
     });
 }
 
+/// A dispatch of quantized rows moves two of the plan's chunks as one. The wide limit makes those
+/// chunks short, and some ranks have an odd number of them.
+pub fn narrow_rows_wrap_the_ring(rank: Rank) {
+    let (payload, values) = (QUANTIZED, Values::Blocks);
+    let (tokens, hidden, topk) = (vec![1131, 520, 83], 128, 4);
+    let step = Step { tokens, hidden, topk, payload, values, ..Step::default() };
+    let config = rank.config(1131, 16_384, topk).ring_bytes(0);
+    rank.with(config, |fixture| run_in(fixture, &step, &[Ordinary], &[Ordinary, Shared]));
+}
+
 /// The ranks differ in their warps and lag, from the least to more than the ring allows.
 pub fn any_tuning_gives_the_same_rows(rank: Rank) {
     let step = Step { tokens: vec![70, 23, 41], layout: EXPERT_MAJOR, ..Step::default() };
