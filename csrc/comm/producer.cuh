@@ -22,8 +22,8 @@ class ProducerWait {
     if (++looks_ % kPollsPerCheck) return false;
     const uint64_t waited = max(int64_t(ptx::now_ns() - start_), int64_t(0));
     const uint32_t blamed = shfl_from(0, timed_out_rank(call_));
-    const bool is_over = waited > call_.timeout_ns || blamed != kNone ||
-                         (waited > kUninterruptedNs && is_interrupted(call_));
+    const bool is_over =
+        waited > call_.timeout_ns || blamed != kNone || interrupt_.ends(call_, waited);
     if (!ballot(is_over)) return false;
     if (ballot(lane() == 0 && atomicExch(&control(call_).poisoned, 1))) return true;
     if (blamed != kNone) {
@@ -45,6 +45,7 @@ class ProducerWait {
   const Call& call_;
   const uint64_t start_;
   uint32_t looks_ = 0;
+  InterruptCheck interrupt_;
 };
 
 }  // namespace ferro_ep

@@ -6,7 +6,21 @@ namespace ferro_ep {
 
 // A wait looks for a reason to end after so many polls.
 constexpr uint32_t kPollsPerCheck = 16;
-constexpr uint64_t kUninterruptedNs = 10'000'000;  // a usual wait never reads host memory
+
+// One wait's view of the caller's interrupt. Reads of host memory queue up in L2 and slow down
+// every kernel on the GPU, so they are rare, and a usual wait makes none.
+class InterruptCheck {
+ public:
+  FERRO_DEVICE bool ends(const Call& call, uint64_t waited_ns) {
+    if (waited_ns < next_ns_) return false;
+    next_ns_ = waited_ns + kPeriodNs;
+    return is_interrupted(call);
+  }
+
+ private:
+  static constexpr uint64_t kPeriodNs = 10'000'000;
+  uint64_t next_ns_ = kPeriodNs;
+};
 
 FERRO_DEVICE uint64_t flag_of(uint64_t flags, uint32_t rank) {
   return flags + rank * sizeof(uint64_t);
@@ -30,6 +44,7 @@ static __device__ __noinline__ uint64_t poll(const Call& call, uint64_t flag, ui
                                              uint32_t lead = FLAG_LEAD) {
   const uint64_t start = ptx::now_ns();
   uint64_t waited = 0;
+  InterruptCheck interrupt;
   for (bool backs_off = false;; backs_off = true) {
     // Read the clock first: a block that was preempted must look once more.
     const bool late = int64_t(waited) > int64_t(timeout);
@@ -42,7 +57,7 @@ static __device__ __noinline__ uint64_t poll(const Call& call, uint64_t flag, ui
     if (late) return 0;
     if (!abortable) continue;
     if (timed_out_rank(call) != kNone) return 0;
-    if (waited > kUninterruptedNs && is_interrupted(call)) return 0;
+    if (interrupt.ends(call, waited)) return 0;
   }
 }
 
