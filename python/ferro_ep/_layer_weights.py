@@ -35,13 +35,14 @@ class Replicated:
     """A rank's weights followed by its spares', as a grouped GEMM takes them.
 
     They have no memory between the forward and the backward pass, which copies them again. So all
-    layers share the memory of one.
+    layers share the memory of one. With `in_place`, their gradients are summed where they are, so
+    nothing else may use those.
     """
 
     def __init__(
-        self, balancer: Balancer, mapping: Tensor, own: list[Tensor], factor: float
+        self, balancer: Balancer, mapping: Tensor, own: list[Tensor], factor: float, in_place: bool
     ) -> None:
-        self._balancer, self._mapping, self._own = balancer, mapping, own
+        self._balancer, self._mapping, self._own, self._in_place = balancer, mapping, own, in_place
         self.weights = [self._replicate(weight, factor) for weight in own]
 
     def release_until_backward(self, result: Tensor) -> Tensor:
@@ -56,7 +57,7 @@ class Replicated:
         balancer, mapping = self._balancer, self._mapping
         weight: Tensor
         if is_plain_eager():
-            weight = _Replicate.apply(balancer, own, mapping, factor)  # type: ignore[no-untyped-call]
+            weight = _Replicate.apply(balancer, own, mapping, factor, self._in_place)  # type: ignore[no-untyped-call]
         elif is_compiling():
             own = scale_gradient(own, factor)
             weight = checkpoint(balancer.replicate, own, mapping, use_reentrant=False)
@@ -75,23 +76,25 @@ class _Replicate(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, balancer: Balancer, own: Tensor, mapping: Tensor, factor: float
+        ctx: Any, balancer: Balancer, own: Tensor, mapping: Tensor, factor: float, in_place: bool
     ) -> Tensor:
         weight = own.new_empty(len(own) + mapping.shape[1], *own.shape[1:])
         _fill(balancer, weight, own, mapping)
-        ctx.balancer, ctx.factor, ctx.count = balancer, factor, len(own)
+        ctx.balancer, ctx.factor, ctx.count, ctx.in_place = balancer, factor, len(own), in_place
         ctx.save_for_backward(mapping)
         return weight
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[None, Tensor, None, None]:
+    def backward(ctx: Any, *grads: Any) -> tuple[None, Tensor, None, None, None]:
         def summed(grad: Tensor) -> Tensor:
-            parts = grad.tensor_split([ctx.count])
-            own: Tensor = (parts[0] * ctx.factor).contiguous()
-            ctx.balancer.sum_gradients(own, parts[1] * ctx.factor, *ctx.saved_tensors)
-            return own
+            own, spares = grad.tensor_split([ctx.count])
+            if not ctx.in_place:
+                own, spares = own * ctx.factor, spares * ctx.factor
+            own = own.contiguous()
+            ctx.balancer.sum_gradients(own, spares, *ctx.saved_tensors)
+            return own * float(ctx.factor) if ctx.in_place else own
 
-        return None, _gradients._run(summed, None, grads[0]), None, None
+        return None, _gradients._run(summed, None, grads[0]), None, None, None
 
 
 class _Release(Function):

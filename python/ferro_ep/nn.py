@@ -139,6 +139,7 @@ class ExpertParallel(OnePerRank, torch.nn.Module):
         for name, routed in (("topk_idx", topk_idx), ("topk_weights", topk_weights)):
             check_tensor(name, local(name, routed), buffer.device, (x.shape[0], buffer._topk))
         own = [self._local(f"weight {index}", weight) for index, weight in enumerate(weights)]
+        is_mlp = function is None
         if function is None:
             self._check_mlp(x, own, activation)
             if torch.is_autocast_enabled(x.device.type):
@@ -149,7 +150,7 @@ class ExpertParallel(OnePerRank, torch.nn.Module):
             replicated, own = None, [scale_gradient(weight, self._factor) for weight in own]
         else:
             topk_idx, mapping = self._balancer.plan(topk_idx)
-            replicated = Replicated(self._balancer, mapping, own, self._factor)
+            replicated = Replicated(self._balancer, mapping, own, self._factor, in_place=is_mlp)
         rows, plan = buffer.dispatch(x, topk_idx, topk_weights)
         if replicated is None:
             rows = function(rows, plan.row_weights(), plan, *own)
