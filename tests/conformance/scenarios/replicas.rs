@@ -295,7 +295,8 @@ pub fn an_absent_rank_gets_no_replica(rank: Rank) {
         plan_and_check(&mut fixture, &expected);
 
         let mapping = &expected.mappings[rank.index()];
-        assert!(mapping.iter().any(|&expert| expert >= 0));
+        // A lone survivor has no rank to give rows to.
+        assert_eq!(mapping.iter().any(|&expert| expert >= 0), rank.count() > 2);
         let mut tensors = transfer(&mut fixture, mapping, 8);
         let outcome = fixture.run_collective(|it| tensors.copy(it).and_then(|()| tensors.sum(it)));
         outcome.unwrap();
