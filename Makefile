@@ -66,7 +66,7 @@ debug: setup
 	$(BUILD_DEBUG)
 
 extension: debug
-	install $(TARGET)/debug/$(LIBRARY) $(EXTENSION)
+	install --compare $(TARGET)/debug/$(LIBRARY) $(EXTENSION)
 
 # ---- Tests ----
 
@@ -197,8 +197,8 @@ lint-rust:
 # ---- What a change must pass beyond the tests ----
 
 ci: test
-	$(call side-by-side,check-api,check-scripts check-kernels check-no-mpi check-docs)
-	$(call side-by-side,test-mpich test-libfabric-2 test-rdma,test-training)
+	$(call side-by-side,test-mpich check-api check-no-mpi check-docs,\
+		check-scripts check-kernels test-training test-libfabric-2 test-rdma)
 	$(REPORT_SKIPS)
 
 check-api: extension
