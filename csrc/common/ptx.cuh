@@ -45,6 +45,10 @@ FERRO_DEVICE T opt_barrier(T value) {
   return value;
 }
 
+// Added to an address, it keeps ptxas from moving the loaded value to a uniform register, for which
+// the warp would wait right after the load. All blocks have one dimension.
+FERRO_DEVICE uint32_t lane_dependent_zero() { return threadIdx.y; }
+
 FERRO_DEVICE float reciprocal(float value) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;

@@ -28,9 +28,21 @@ struct EntryBatch {
   bool is_remote;
 };
 
+// An output's sum with biases, or in the order of the ranks. Inlined, this would give every other
+// call more instructions to fetch.
 template <class Sums>
+__device__ __noinline__ void sum_with_extras(const Call& call, uint32_t tile, Addend mine,
+                                             uint32_t rank) {
+  Addend addend = call.in_rank_order ? by_rank(call, mine, rank, SlotLane(call.plan.topk)) : mine;
+  addend.to = mine.to;
+  Sums::template sum<true, true>(call, tile, addend, 0);
+}
+
+// A `kSmall` combine has one slice and makes no offers. Leaving out the code for those saves it
+// half a microsecond.
+template <class Sums, bool kSmall = false>
 struct LowLatencyCombine {
-  static constexpr bool kHasSlices = true, kMayOffer = true;
+  static constexpr bool kHasSlices = !kSmall, kMayOffer = true;
 
   const Call& call;
   const LowLatencyCtx& ctx;
@@ -38,7 +50,7 @@ struct LowLatencyCombine {
   const PlanSummary summary = *at<PlanSummary>(call.plan.summary);
   const uint32_t entry_count = at<Source>(call.plan.sources)[call.ranks].first_entry;
   const CallHeader header = planned_header(call, summary, control(call).generation);
-  bool is_offering = ballot(summary.all_tokens > call.ll_schedule.offers_above);
+  bool is_offering = !kSmall && ballot(summary.all_tokens > call.ll_schedule.offers_above);
   bool has_withdrawn = false, lacks_rows = false;
   uint64_t remote_bytes = 0;
   WorkPartition received;
@@ -217,12 +229,11 @@ struct LowLatencyCombine {
           mine.place = SlotAddend::kInRows;
           remote_bytes += tile.bytes;
         }
-        Addend addend = mine.addend;
-        if (call.in_rank_order) {
-          addend = by_rank(call, addend, mine.rank, SlotLane(call.plan.topk));
-          addend.to = mine.addend.to;
+        if (call.in_rank_order || call.biases[0]) {
+          sum_with_extras<Sums>(call, index, mine.addend, mine.rank);
+        } else {
+          Sums::template sum<true>(call, index, mine.addend, 0);
         }
-        Sums::template sum<true>(call, index, addend, 0);
         if (call.ll_schedule.discards)
           tile.discard(mine.place == SlotAddend::kInRows ? 0 : mine.addend.from);
         if ((first += call.ll_schedule.warp_tokens) >= received.run.end) break;
@@ -249,6 +260,7 @@ struct LowLatencyCombine {
 };
 
 FERRO_LL_KERNEL(ll_combine_bf16, LowLatencyCombine<PlainSums<Scalar::Bf16>>)
+FERRO_LL_KERNEL(ll_combine_small_bf16, LowLatencyCombine<PlainSums<Scalar::Bf16>, true>)
 FERRO_LL_KERNEL(ll_combine_f16, LowLatencyCombine<PlainSums<Scalar::F16>>)
 FERRO_LL_KERNEL(ll_combine_f32, LowLatencyCombine<PlainSums<Scalar::F32>>)
 FERRO_LL_KERNEL(ll_combine_with_options, LowLatencyCombine<AnySums>)

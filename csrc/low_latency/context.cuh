@@ -45,7 +45,8 @@ class LowLatencyCtx {
   // Waits for the kernel before. It then starts the loads of the window's state, but waits for
   // none: the optimisation barriers at their uses let a warp start loading its rows first.
   FERRO_DEVICE explicit LowLatencyCtx(const Call& call) : call(call) {
-    const WindowState& own = own_state(call);
+    const uint64_t window = call.window + ptx::lane_dependent_zero();
+    const WindowState& own = *at<WindowState>(window);
     const Control& state = own.control;
     lane_window_ = own.directory.windows[lane()];  // no kernel writes it
     ptx::wait_for_earlier_kernels();
@@ -53,7 +54,7 @@ class LowLatencyCtx {
         sends() ? &state.completed_calls : state.pending_calls + call.pending));
     lane_masked_ = state.masked[lane()];
     was_poisoned_ = state.poisoned;
-    entered_epoch_ = ptx::load_relaxed(call.window + kEnteredEpoch);
+    entered_epoch_ = ptx::load_relaxed(window + kEnteredEpoch);
   }
 
   // For a block that has begun the call before.

@@ -43,7 +43,7 @@ FERRO_DEVICE bool wait_for_peers(const LowLatencyCtx& ctx, Work& work) {
 }
 
 // `Work` has:
-//   kHasSlices, kMayOffer   whether its tiles may be sent a few at a time, and its rows offered
+//   kHasSlices, kMayOffer   whether its tiles may be sent a few at a time, and peers may offer rows
 //   is_ready()              whether this rank's plan can be followed
 //   header_word(i)          word i of the call header; those after the fields are 0 if it is ready
 //   offers()                whether peers are to pull some of its rows

@@ -27,9 +27,9 @@ struct ColumnTile {
   }
 };
 
-// As `sum_rows`, for one tile. An addend that is `copied` bit for bit is a group of its own. If
-// they are `kOutputs`, the sums begin with the call's biases.
-template <Scalar kScalar, bool kOutputs>
+// As `sum_rows`, for one tile. An addend that is `copied` bit for bit is a group of its own.
+// Sums that are `kOutputs` are the call's results, and if `kBiased` they begin with its biases.
+template <Scalar kScalar, bool kOutputs, bool kBiased>
 FERRO_DEVICE void sum_tile(const Call& call, ColumnTile tile, Addend mine, uint32_t copied) {
   constexpr uint32_t kVectors = ColumnTile::kVectors;
   const uint32_t addends = ballot(mine.from), leaders = ballot(mine.to);
@@ -47,7 +47,7 @@ FERRO_DEVICE void sum_tile(const Call& call, ColumnTile tile, Addend mine, uint3
   const auto begin_sum = [&] {
 #pragma unroll
     for (uint32_t v = 0; v < kVectors; ++v) sums[v] = {};
-    if (!kOutputs || !call.biases[0] || !unused) return;
+    if (!kBiased || !call.biases[0] || !unused) return;
     const uint64_t offset = shfl_from(lowest(leaders & unused), mine.to) - call.tokens;
 #pragma unroll 1
     for (uint32_t i = 0; i < 2 && call.biases[i]; ++i) {
@@ -88,9 +88,9 @@ template <Scalar kScalar>
 struct PlainSums {
   static constexpr bool kHasOptions = false;
 
-  template <bool kOutputs>
+  template <bool kOutputs, bool kBiased = false>
   FERRO_DEVICE static void sum(const Call& call, uint32_t tile, Addend mine, uint32_t copied) {
-    sum_tile<kScalar, kOutputs>(call, ColumnTile(call, tile), mine, copied);
+    sum_tile<kScalar, kOutputs, kBiased>(call, ColumnTile(call, tile), mine, copied);
   }
 
   // Those of one addend's tile, on its way.
@@ -104,14 +104,16 @@ struct AnySums {
   static constexpr bool kHasOptions = true;
   static_assert(LL_TILE_BYTES == 2 * QUANTIZED_TILE);
 
-  template <bool kOutputs>
+  // The output's sums always take any biases.
+  template <bool kOutputs, bool = false>
   static __device__ __noinline__ void sum(const Call& call, uint32_t tile, Addend mine,
                                           uint32_t copied) {
     constexpr Fp8Side kSide = kOutputs ? Fp8Side::Addends : Fp8Side::Sums;
     if (travels_as_fp8(call))
       return sum_with_fp8<kSide>(call, warp_memory<uint4>(), mine, {tile, tile + 1});
     with_scalar(call.scalar, [&](auto scalar) {
-      PlainSums<decltype(scalar)::value>::template sum<kOutputs>(call, tile, mine, copied);
+      PlainSums<decltype(scalar)::value>::template sum<kOutputs, kOutputs>(call, tile, mine,
+                                                                           copied);
     });
   }
 

@@ -19,6 +19,7 @@ namespace ptx {
 
 using simulator::now_ns;
 auto opt_barrier(auto value) { return value; }
+inline uint32_t lane_dependent_zero() { return 0; }
 inline float reciprocal(float value) { return 1 / value; }
 
 // ---- Plain accesses ----

@@ -108,7 +108,11 @@ impl Cuda {
             _ if call.internode.domains > 1 => &[(&kernels.internode, budget.pipeline(&mut call))],
             Operation::Route => &[(&kernels.route, budget.routing(&call))],
             Operation::Dispatch => &[(protocol.dispatch(&call), grid(budget, &mut call))],
-            Operation::Combine => &[(protocol.combine(&call), grid(budget, &mut call))],
+            Operation::Combine => {
+                // The kernel depends on the schedule, which this gives the call.
+                let grid = grid(budget, &mut call);
+                &[(protocol.combine(&call), grid)]
+            }
             Operation::CombineBackward => {
                 &[(&kernels.combine_backward, budget.pipeline(&mut call)), collect]
             }
