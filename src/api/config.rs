@@ -95,7 +95,8 @@ impl Config {
     pub const MAX_TOPK: usize = kernel_args::MAX_TOPK as usize;
     /// The longest timeout: 30 days.
     pub const MAX_TIMEOUT: Duration = Duration::from_secs(30 * 24 * 3600);
-    /// Up to this `max_tokens`, [`Mode::Latency`] is the faster protocol, and so the default.
+    /// Up to this `max_tokens`, [`Mode::Latency`] is the default. Beyond it, that mode takes much
+    /// more memory for a smaller gain.
     pub const AUTO_LATENCY_TOKENS: usize = 256;
 
     /// Starts a configuration for up to `max_tokens` tokens a rank, each of up to `max_hidden`
