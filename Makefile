@@ -23,6 +23,11 @@ REPORT_SKIPS = $(if $(CAN_MAKE_HOSTS),,@echo "SKIPPED: test-hosts, which needs t
 CAN_RUN_GUEST := $(shell grep -sqx ID=debian /etc/os-release && [ "$$(uname -m)" = x86_64 ] && echo yes)
 REPORT_NO_GUEST = $(if $(CAN_RUN_GUEST),,@echo "SKIPPED: test-rdma, whose guest is made from Debian's packages for x86-64")
 
+# Without a GPU no kernel runs, so one architecture will do. `ci` compiles all of them.
+ifeq ($(MAKECMDGOALS) $(shell command -v nvidia-smi),test )
+export FERRO_EP_CUDA_ARCHS ?= 90
+endif
+
 SUBMAKE := $(MAKE) --no-print-directory
 # Not make -j, whose job slots would also limit cargo.
 side-by-side = $(SUBMAKE) $(1) & $(SUBMAKE) $(2); status=$$?; wait $$! && exit $$status
@@ -32,6 +37,7 @@ runner = --config 'target."cfg(all())".runner = "$(1)"'
 .PHONY: build run install header wheel bench setup debug extension gpu-suite python-suite
 .PHONY: test test-simulator sweep-simulator test-rust test-unit test-hosts test-mpich test-python
 .PHONY: test-c test-training test-rdma test-libfabric-2 test-frameworks test-in-real-time can-make-hosts
+.PHONY: test-driver-failures
 .PHONY: lint lint-rust lint-python lint-cuda
 .PHONY: ci check-api check-docs check-kernels check-no-mpi check-scripts check-packages
 
@@ -70,7 +76,7 @@ extension: debug
 
 # ---- Tests ----
 
-# All that needs no GPU. The tests that need one show as ignored or skipped.
+# Needs no GPU. The tests that need one show as ignored or skipped.
 test: setup
 	$(call side-by-side,lint-python lint-cuda,lint-rust debug)
 	scripts/setup simulator
@@ -104,7 +110,10 @@ sweep-simulator: setup
 
 test-unit: setup
 	scripts/setup network
-	$(UNIT_TESTS)
+	$(UNIT_TESTS) -- --skip ::every_call_
+
+test-driver-failures: setup
+	$(UNIT_TESTS) ::every_call_
 
 # The system's libfabric may be as old as 1.17, whose TCP provider differs from today's.
 test-libfabric-2: setup
@@ -148,7 +157,7 @@ test-python: extension
 	scripts/setup python
 	PYTHONPATH=$(abspath python) $(PYTHON) -m pytest -m 'not slow'
 
-# The layer under the compiler and in Hugging Face's models.
+# The examples, and the layer under the compiler and in Hugging Face's models.
 test-training: extension
 	scripts/setup python
 	PYTHONPATH=$(abspath python) $(PYTHON) -m pytest -m slow
@@ -198,7 +207,7 @@ lint-rust:
 
 ci: test
 	$(call side-by-side,test-mpich check-api check-no-mpi check-docs,\
-		check-scripts check-kernels test-training test-libfabric-2 test-rdma)
+		check-scripts check-kernels test-driver-failures test-training test-libfabric-2 test-rdma)
 	$(REPORT_SKIPS)
 
 check-api: extension
