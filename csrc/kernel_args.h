@@ -16,21 +16,22 @@ enum Limit : uint32_t {
   MAX_RING_CHUNKS = 128,  // chunks in flight between two ranks
   MAX_WARPS = 16,
   MAX_ROUTE_BLOCKS = 32,
-  ROUTE_STATIC_BYTES = 6400,  // shared memory that routing takes beside its bins
-  WARP_SMEM_BYTES = 14336,    // shared memory of one warp in the throughput protocol
-  WARP_SMEM_STAGES = 4,       // loads into that memory that a sum keeps in flight
-  PEER_TENSORS_BYTES = 40,    // shared memory that a block takes for each rank
-  PREFETCH_BYTES = 8192,      // shared memory of one warp in the low-latency protocol
-  LL_BUFFERS = 4,             // see low_latency/context.cuh
-  LL_PARTS = 32,              // flags that announce one rank's rows
-  LL_MAX_PENDING = 2,         // split calls in flight
-  LL_MAX_EXPERTS = 512,       // of one rank
-  LL_TOKEN_BITS = 12,         // of a token's number
-  LL_TILE_BYTES = 1024,       // the columns of a row that a warp moves at a time
-  LL_MAX_SLICED_TILES = 127,  // of a row that is sent in slices
-  DIVISOR_SHIFT = 31,         // see `Divisor`
-  QUANTIZED_TILE = 512,       // the channels that a warp quantizes at a time
-  FP8_BLOCK = 128,            // channels that share a scale
+  ROUTE_STATIC_BYTES = 6400,   // shared memory that routing takes beside its bins
+  WARP_SMEM_BYTES = 14336,     // shared memory of one warp in the throughput protocol
+  WARP_SMEM_STAGES = 4,        // loads into that memory that a sum keeps in flight
+  PEER_TENSORS_BYTES = 40,     // shared memory that a block takes for each rank
+  PREFETCH_BYTES = 8192,       // shared memory of one warp in the low-latency protocol
+  LL_BUFFERS = 4,              // see low_latency/context.cuh
+  LL_PARTS = 32,               // flags that announce one rank's rows
+  LL_MAX_PENDING = 2,          // split calls in flight
+  LL_MAX_EXPERTS = 512,        // of one rank
+  LL_TOKEN_BITS = 12,          // of a token's number
+  LL_TILE_BYTES = 1024,        // the columns of a row that a warp moves at a time
+  LL_NARROW_TILE_BYTES = 512,  // those that it sums in a tiny combine
+  LL_MAX_SLICED_TILES = 127,   // of a row that is sent in slices
+  DIVISOR_SHIFT = 31,          // see `Divisor`
+  QUANTIZED_TILE = 512,        // the channels that a warp quantizes at a time
+  FP8_BLOCK = 128,             // channels that share a scale
   MXFP8_BLOCK = 32,
   NVFP4_BLOCK = 16,
   SCALE_TILE_ROWS = 128,  // see `Scales`
@@ -334,18 +335,22 @@ struct Divisor {
   uint32_t by, reciprocal;
 };
 
+// A table of workers, with a column for each of `tiles` and a row for each of `runs` of the rows.
+struct WorkerTable {
+  Divisor tiles, runs;
+};
+
 // How the workers of a low-latency kernel share a call.
 struct LowLatencySchedule {
   uint32_t workers;
+  uint32_t parts;            // the first so many blocks send one each
   uint32_t part_flags_log2;  // no part has more flags
   uint32_t warp_tokens;      // those whose slots fit a warp's lanes
   Divisor topk;
-  // A row has `tiles`, which are sent `slice_tiles` at a time. A slice is shared by a table of
-  // workers, with a column for each of `tiles_at_once` and a row for each of `runs` of the rows.
-  uint32_t tiles, slice_tiles;
-  Divisor tiles_at_once, runs;
+  uint32_t tiles, slice_tiles;  // of a row, and of those that are sent at a time
+  WorkerTable senders;
 
-  // Dispatch. The first blocks stage the tokens, and the last one writes the lists.
+  // Dispatch. The first parts are the tokens, and the last one is the lists.
   uint32_t staging_blocks;
   uint32_t rank_lanes_log2;  // the lanes that sum one column of the counts
   uint32_t push_cells;       // for each source rank
@@ -354,6 +359,10 @@ struct LowLatencySchedule {
   // Combine
   uint32_t offers_above;  // so many tokens of all ranks together
   uint32_t discards;
+  // Unless this is 0, the combine is tiny: in its first so many blocks, each worker of `receivers`
+  // sums one narrow tile of one token.
+  uint32_t receiving_blocks;
+  WorkerTable receivers;
 };
 
 // The one argument of every kernel. `Executor::run` lists what each operation reads and writes.

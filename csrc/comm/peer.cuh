@@ -14,6 +14,7 @@ using ptx::bulk_store;
 using ptx::load;
 using ptx::load_vector_async;
 using ptx::load_vector_async_if;
+using ptx::load_vector_if;
 using ptx::load_word_async;
 using ptx::store;
 using ptx::store_relaxed;

@@ -206,6 +206,11 @@ FERRO_DEVICE uint32_t load_word_if(bool wanted, uint64_t from, uint32_t otherwis
   return otherwise;
 }
 
+// Zeros unless it is `wanted`. The caches take it for the last read of its line.
+FERRO_DEVICE uint4 load_vector_if(bool wanted, uint64_t from) {
+  return wanted ? __ldcs(at<uint4>(from)) : uint4{};
+}
+
 FERRO_DEVICE void discard_line(uint64_t line) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }

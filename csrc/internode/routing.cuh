@@ -147,8 +147,9 @@ FERRO_DEVICE bool lay_out(const InternodeCtx& ctx, OpeningTables& tables) {
 #pragma unroll 1
   for (uint32_t rank = warp(); rank < call.ranks; rank += warps()) {
     const uint32_t first = experts.first_expert(rank);
-    const uint32_t rows = lay_out_experts(plan, experts.local_experts(rank), tables.totals + first,
-                                          tables.expert_starts + first, rank == me);
+    const uint32_t rows = lay_out_experts(
+        plan, experts.local_experts(rank), tables.totals + first, rank == me,
+        [&](uint32_t local, uint32_t start) { tables.expert_starts[first + local] += start; });
     if (lane() == 0)
       tables.needed_rows[rank] = plan.expert_major ? rows : tables.totals[bins.tokens_of(rank)];
   }

@@ -66,6 +66,8 @@ struct LowLatencyCombine {
   FERRO_DEVICE bool offers() const { return is_offering; }
   FERRO_DEVICE void withdraw_offers() { is_offering = false, has_withdrawn = true; }
   FERRO_DEVICE bool has_given_up() const { return lacks_rows; }
+  FERRO_DEVICE bool has_part(uint32_t) const { return true; }
+  FERRO_DEVICE bool is_receiver() const { return true; }
 
   FERRO_DEVICE uint32_t header_word(uint32_t i) const {
     if (i < HEADER_FIELDS) return i == FIELD_PLAN ? summary.id : call.header.fields[i];
@@ -144,7 +146,7 @@ struct LowLatencyCombine {
     const CombineRule rule{call};
     if (is_offering && tiles.first == 0) offer(call.ll_schedule.workers - 1 - ctx.worker(part));
     if (is_offering && !rule.presums()) return;
-    const WorkPartition partition(call, ctx.worker(part), entry_count);
+    const WorkPartition partition(call.ll_schedule.senders, ctx.worker(part), entry_count);
     if (Sums::kHasOptions && call.row_counters.address) return send_as_produced(partition, tiles);
     partition.each_tile(tiles, [&](uint32_t tile) {
 #pragma unroll 1
@@ -210,8 +212,10 @@ struct LowLatencyCombine {
     return mine;
   }
 
-  FERRO_DEVICE void prepare() {
-    received = WorkPartition(call, ctx.worker(), ctx.signals() ? 0 : call.header.tokens);
+  FERRO_DEVICE void prepare() { take_share(call.ll_schedule.senders, ctx.worker()); }
+
+  FERRO_DEVICE void take_share(WorkerTable table, uint32_t worker) {
+    received = WorkPartition(table, worker, ctx.signals() ? 0 : call.header.tokens);
     first_addend = slot_addend(received.run.first);
     first_addend.addend.from = ptx::opt_barrier(first_addend.addend.from);
   }
@@ -259,8 +263,30 @@ struct LowLatencyCombine {
   }
 };
 
+// A small combine with so few tokens that each narrow tile of the output can have a worker. The
+// blocks that have none end once they have sent, and leave their SMs to the next kernel.
+struct TinyCombine : LowLatencyCombine<PlainSums<Scalar::Bf16>, true> {
+  FERRO_DEVICE TinyCombine(const Call& call, const LowLatencyCtx& ctx)
+      : LowLatencyCombine{call, ctx} {}
+
+  FERRO_DEVICE bool is_receiver() const { return blockIdx.x < call.ll_schedule.receiving_blocks; }
+
+  FERRO_DEVICE void prepare() {
+    const LowLatencySchedule& schedule = call.ll_schedule;
+    take_share(schedule.receivers, ctx.block_worker() * schedule.receiving_blocks + blockIdx.x);
+  }
+
+  FERRO_DEVICE void receive(Range) const {
+    if (received.is_empty()) return;
+    Addend mine = first_addend.addend;
+    if (!is_active(first_addend.rank)) mine.from = 0;
+    sum_narrow_tile<Scalar::Bf16>(call, NarrowTile(call, received.first_tile), mine);
+  }
+};
+
 FERRO_LL_KERNEL(ll_combine_bf16, LowLatencyCombine<PlainSums<Scalar::Bf16>>)
 FERRO_LL_KERNEL(ll_combine_small_bf16, LowLatencyCombine<PlainSums<Scalar::Bf16>, true>)
+FERRO_LL_KERNEL(ll_combine_tiny_bf16, TinyCombine)
 FERRO_LL_KERNEL(ll_combine_f16, LowLatencyCombine<PlainSums<Scalar::F16>>)
 FERRO_LL_KERNEL(ll_combine_f32, LowLatencyCombine<PlainSums<Scalar::F32>>)
 FERRO_LL_KERNEL(ll_combine_with_options, LowLatencyCombine<AnySums>)

@@ -5,7 +5,9 @@
 // n - 4. The buffer is thus free, and nothing is ever acknowledged or cleaned.
 //
 // The first warp of each block is its signaller, which sets the block's flags. The others are its
-// workers. What a rank sends is cut into parts, one for each block.
+// workers. What a rank sends is cut into parts, each of which is one block's. A rank with few
+// tokens uses few blocks to send them, and to sum them. Its experts' side uses all, since the host
+// does not know how many tokens the other ranks have.
 //
 // With a few tokens a warp runs most instructions once, at about 3 ns each, so the length of its
 // code decides the time. Hence the host works out the schedule, and the kernels use no bulk copies,

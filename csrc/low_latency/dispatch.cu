@@ -9,7 +9,7 @@
 
 namespace ferro_ep {
 
-// This rank's rows, in the block's shared memory.
+// This rank's expert-major rows, in the block's shared memory.
 struct RowLayout {
   uint32_t rows, expert_starts[LL_MAX_EXPERTS];
 };
@@ -58,6 +58,8 @@ class LowLatencyDispatch {
   FERRO_DEVICE bool offers() const { return false; }
   FERRO_DEVICE void withdraw_offers() {}
   FERRO_DEVICE bool has_given_up() const { return false; }
+  FERRO_DEVICE bool has_part(uint32_t part) const { return part < call_.ll_schedule.parts; }
+  FERRO_DEVICE bool is_receiver() const { return true; }
   FERRO_DEVICE void close() {}
   FERRO_DEVICE uint32_t header_word(uint32_t i) const {
     return i < HEADER_FIELDS ? call_.header.fields[i] : 0;
@@ -67,7 +69,7 @@ class LowLatencyDispatch {
   // instructions and loads.
   FERRO_DEVICE void send(uint32_t part, Range tiles) {
     const LowLatencySchedule& schedule = call_.ll_schedule;
-    if (part == gridDim.x - 1) {
+    if (part == schedule.parts - 1) {
       const uint32_t groups = ListWriter(ctx_).send(part == blockIdx.x);
       if (schedule.pushes) remote_bytes += uint64_t(groups) * token_bytes();
       if (part >= schedule.staging_blocks) return;
@@ -77,7 +79,7 @@ class LowLatencyDispatch {
 
     const Staging staging{call_, ctx_};
     const uint32_t stager = ctx_.block_worker() * schedule.staging_blocks + part;
-    const WorkPartition partition(call_, stager, call_.header.tokens);
+    const WorkPartition partition(schedule.senders, stager, call_.header.tokens);
     partition.each_tile(tiles, [&](uint32_t tile) {
       if constexpr (kEncoding == Encoding::Bytes) {
         staging.send_bytes(tile, partition.run);
@@ -103,17 +105,21 @@ class LowLatencyDispatch {
   FERRO_DEVICE void receive(Range) {
     sums_.add_up(ctx_);
     const uint32_t groups = sums_.totals()[kGroups];
-    uint32_t job = ctx_.worker();
+    // The first block, which also reports, is the last to get a job.
+    uint32_t job = ctx_.worker(gridDim.x - 1 - blockIdx.x), rows = groups;
     Arrival arrival;
     if (ctx_.signals()) {
       lay_out();
     } else if (job < groups) {
       arrival = find(job);
     }
-    __syncthreads();
-    if (ctx_.signals()) return ctx_.is_reporter() ? record() : void();
+    if (call_.plan.expert_major) {
+      __syncthreads();
+      rows = row_layout().rows;
+    }
+    if (ctx_.signals()) return ctx_.is_reporter() ? record(rows) : void();
 
-    const bool fits = ballot(row_layout().rows <= call_.header.capacity_rows);
+    const bool fits = ballot(rows <= call_.header.capacity_rows);
     bool has_pulled = false;
 #pragma unroll 1
     while (fits && job < groups) {
@@ -143,22 +149,19 @@ class LowLatencyDispatch {
     return field(call_, FIELD_ROW_BYTES) + field(call_, FIELD_SCALE_BYTES);
   }
 
-  // The signaller fills `row_layout`.
+  // The signaller fills `row_layout`. For compact rows, only the plan's counts are needed.
   FERRO_DEVICE void lay_out() const {
     const PlanRef& plan = call_.plan;
-    uint32_t* starts = row_layout().expert_starts;
-    uint32_t rows = 0;
-    if (plan.expert_major || ctx_.is_reporter()) {
-      each_lane(plan.local_experts, [&](uint32_t expert) { starts[expert] = 0; });
-      rows = lay_out_experts(plan, plan.local_experts, sums_.totals() + kFirstExpert, starts,
-                             ctx_.is_reporter());
-    }
-    if (lane() == 0) row_layout().rows = plan.expert_major ? rows : sums_.totals()[kGroups];
+    if (!plan.expert_major && !ctx_.is_reporter()) return;
+    const uint32_t rows = lay_out_experts(
+        plan, plan.local_experts, sums_.totals() + kFirstExpert, ctx_.is_reporter(),
+        [](uint32_t expert, uint32_t start) { row_layout().expert_starts[expert] = start; });
+    if (lane() == 0) row_layout().rows = rows;
   }
 
   // The reporting warp writes the plan's summary.
-  FERRO_DEVICE void record() const {
-    const uint32_t *totals = sums_.totals(), rows = row_layout().rows;
+  FERRO_DEVICE void record(uint32_t rows) const {
+    const uint32_t* totals = sums_.totals();
     at<Source>(call_.plan.sources)[call_.ranks].first_entry = totals[kEntries];
     const uint32_t capacity = call_.header.capacity_rows, overflow = rows - min(rows, capacity);
     const uint32_t mask = digest(call_, [](uint32_t rank) { return !is_active(rank); });

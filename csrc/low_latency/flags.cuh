@@ -45,7 +45,7 @@ class FlagWriter {
   FERRO_DEVICE FlagWriter(const LowLatencyCtx& ctx, uint32_t part, uint32_t sent_tiles) {
     const LowLatencySchedule& schedule = ctx.call.ll_schedule;
     const uint32_t bits = schedule.part_flags_log2;
-    const uint32_t index = part + (lane() & lanes_below(bits)) * gridDim.x;
+    const uint32_t index = part + (lane() & lanes_below(bits)) * schedule.parts;
     const uint32_t state =
         (schedule.tiles - sent_tiles) * kUnsentTile | (part != blockIdx.x) * kHelped;
     rank_ = index < LL_PARTS ? lane() >> bits : MAX_RANKS;
@@ -70,18 +70,19 @@ class FlagWriter {
   uint32_t rank_, offset_;
 };
 
-// The block sends the first tiles of a part and announces them, unless this rank makes no more
-// calls.
+// The block sends the first tiles of a part, if there is such a part, and announces them. It
+// returns false if this rank makes no more calls.
 template <class Work>
 FERRO_DEVICE bool send_part(const LowLatencyCtx& ctx, Work& work, uint32_t part, uint32_t tiles) {
+  const bool sends = ctx.sends() && work.has_part(part);
   FlagWriter flags;
   if (ctx.signals()) {
     describe_call(ctx, work);
     flags = FlagWriter(ctx, part, tiles);
   }
-  if (ctx.sends()) work.send(part, {0, tiles});
+  if (sends) work.send(part, {0, tiles});
   if (__syncthreads_or(ctx.is_poisoned() || work.has_given_up())) return false;
-  if (ctx.signals() && ctx.sends()) flags.publish(ctx.call);
+  if (ctx.signals() && sends) flags.publish(ctx.call);
   return true;
 }
 

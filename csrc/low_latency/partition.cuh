@@ -16,17 +16,19 @@ struct WorkPartition {
 
   WorkPartition() = default;
 
-  FERRO_DEVICE WorkPartition(const Call& call, uint32_t worker, uint32_t rows) {
-    const Divisor tiles = call.ll_schedule.tiles_at_once, runs = call.ll_schedule.runs;
+  FERRO_DEVICE WorkPartition(WorkerTable table, uint32_t worker, uint32_t rows) {
+    const auto [tiles, runs] = table;
     const uint32_t index = divide(worker, tiles);
     first_tile = worker - index * tiles.by;
     tile_step = tiles.by;
     run = Range{0, rows}.step(index, divide(rows + runs.by - 1, runs));
   }
 
+  FERRO_DEVICE bool is_empty() const { return run.first == run.end; }
+
   template <class Visit>
   FERRO_DEVICE void each_tile(Range tiles, Visit visit) const {
-    if (run.first == run.end) return;
+    if (is_empty()) return;
 #pragma unroll 1
     for (uint32_t tile = tiles.first + first_tile; tile < tiles.end; tile += tile_step) visit(tile);
   }

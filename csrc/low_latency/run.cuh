@@ -33,7 +33,7 @@ template <class Work>
 FERRO_DEVICE bool wait_for_peers(const LowLatencyCtx& ctx, Work& work) {
   const bool is_ready = ptx::opt_barrier(uint32_t(work.is_ready()));
   if (ballot(__syncthreads_and((ctx.signals() || wait_briefly(ctx, 0)) && is_ready))) {
-    // Every block of every rank has started, so the next kernel can take no SM that one needs.
+    // Every rank has sent, so this kernel ends even if the next takes an SM that a peer waits for.
     ptx::launch_dependents();
     return true;
   }
@@ -48,8 +48,10 @@ FERRO_DEVICE bool wait_for_peers(const LowLatencyCtx& ctx, Work& work) {
 //   header_word(i)          word i of the call header; those after the fields are 0 if it is ready
 //   offers()                whether peers are to pull some of its rows
 //   withdraw_offers()       `send` then pushes just those, and `receive` pulls nothing
+//   has_part(part)          whether the block of that number sends
 //   send(part, tiles)       the block calls this; it makes the same writes if it is repeated
 //   has_given_up()          whether this thread's `send` has failed, which is reported
+//   is_receiver()           whether the block waits and receives, as the first always does
 //   prepare()               does what it can while the flags are on their way
 //   receive(tiles)          the block calls this
 //   close()                 the block calls this after its last `receive`
@@ -73,7 +75,7 @@ FERRO_DEVICE void run_low_latency(const Call& call) {
   add_lanes_to(counters(call).remote_bytes, work.remote_bytes);
   work.remote_bytes = 0;
 
-  if (ctx.receives()) {
+  if (ctx.receives() && work.is_receiver()) {
     work.prepare();
     uint32_t received = 0;
     if constexpr (Work::kHasSlices) received = exchange_slices(ctx, work);

@@ -33,7 +33,7 @@ FERRO_DEVICE uint32_t unsent_parts(const LowLatencyCtx& ctx) {
   __shared__ uint32_t unsent;
   if (warp() == 0) {
     const uint32_t parts =
-        ballot(lane() < gridDim.x && lane() != blockIdx.x &&
+        ballot(lane() < ctx.call.ll_schedule.parts && lane() != blockIdx.x &&
                !has_arrived(ctx, ctx.call.rank, lane(), Awaited::PushedOrOffered));
     if (lane() == 0) unsent = parts;
   }

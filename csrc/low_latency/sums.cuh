@@ -6,13 +6,13 @@
 namespace ferro_ep {
 
 // The same columns of every row: some vectors for each lane.
-struct ColumnTile {
-  static constexpr uint32_t kVectors = LL_TILE_BYTES / kWarpBytes;
+template <uint32_t kBytes>
+struct Tile {
+  static constexpr uint32_t kVectors = kBytes / kWarpBytes;
   uint32_t start, bytes;
 
-  FERRO_DEVICE ColumnTile(const Call& call, uint32_t index)
-      : start(index * LL_TILE_BYTES),
-        bytes(min(field(call, FIELD_ROW_BYTES) - start, uint32_t(LL_TILE_BYTES))) {}
+  FERRO_DEVICE Tile(const Call& call, uint32_t index)
+      : start(index * kBytes), bytes(min(field(call, FIELD_ROW_BYTES) - start, kBytes)) {}
 
   FERRO_DEVICE uint32_t lane_offset() const { return start + lane() * kVectorBytes; }
   FERRO_DEVICE bool has(uint32_t v) const { return v * kWarpBytes + lane() * kVectorBytes < bytes; }
@@ -21,11 +21,14 @@ struct ColumnTile {
   FERRO_DEVICE void discard(uint64_t addend) const {
     __syncwarp();
 #pragma unroll
-    for (uint32_t byte = 0; byte < LL_TILE_BYTES; byte += kLineBytes) {
+    for (uint32_t byte = 0; byte < kBytes; byte += kLineBytes) {
       if (addend && byte < bytes) ptx::discard_line(addend + start + byte);
     }
   }
 };
+
+using ColumnTile = Tile<LL_TILE_BYTES>;
+using NarrowTile = Tile<LL_NARROW_TILE_BYTES>;
 
 // As `sum_rows`, for one tile. An addend that is `copied` bit for bit is a group of its own.
 // Sums that are `kOutputs` are the call's results, and if `kBiased` they begin with its biases.
@@ -81,6 +84,35 @@ FERRO_DEVICE void sum_tile(const Call& call, ColumnTile tile, Addend mine, uint3
           remote::store_vector_if(tile.has(v), to + v * kWarpBytes, vectors[v], policy);
         if (is_summed) begin_sum();
       });
+}
+
+// Makes a tile of one token's output, whose slots are in the first lanes. A warp that runs alone
+// takes about 200 ns for each addend in `sum_tile`, so this loads and adds several at once.
+template <Scalar kScalar>
+FERRO_DEVICE void sum_narrow_tile(const Call& call, NarrowTile tile, Addend mine) {
+  static_assert(NarrowTile::kVectors == 1);
+  constexpr uint32_t kAtOnce = 8;
+  // A slot without an addend adds -0, which changes no sum, not even the sign of a zero.
+  if (!mine.from) mine.weight = -0.0f;
+  const uint64_t to = shfl_from(call.plan.topk - 1, mine.to);
+  Vector<kScalar> sum{};
+  uint32_t first = 0;
+#pragma unroll 1
+  do {
+    uint64_t rows[kAtOnce];
+    uint4 vectors[kAtOnce];
+    float weights[kAtOnce];
+#pragma unroll
+    for (uint32_t i = 0; i < kAtOnce; ++i) rows[i] = shfl_from(first + i, mine.from);
+#pragma unroll
+    for (uint32_t i = 0; i < kAtOnce; ++i)
+      vectors[i] = remote::load_vector_if(rows[i] && tile.has(0), rows[i] + tile.lane_offset());
+#pragma unroll
+    for (uint32_t i = 0; i < kAtOnce; ++i) weights[i] = shfl_from(first + i, mine.weight);
+#pragma unroll
+    for (uint32_t i = 0; i < kAtOnce; ++i) sum.add(weights[i], vectors[i]);
+  } while ((first += kAtOnce) < call.plan.topk);
+  if (tile.has(0)) *at<uint4>(to + tile.lane_offset()) = sum.narrow();
 }
 
 // The sums of the usual kernels.

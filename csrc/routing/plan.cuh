@@ -10,22 +10,26 @@ FERRO_DEVICE uint32_t aligned_count(const PlanRef& plan, uint32_t count) {
   return plan.alignment & spare ? round_up(count, plan.alignment) : (count + spare) & ~spare;
 }
 
-// A warp lays out one rank's experts from their `totals`, adds each one's first row to `bases`,
-// and returns the rows that the rank needs. It `records` the layout in the plan if asked to.
+// A warp lays out one rank's experts from their `totals`, calls `place(expert, first_row)` for
+// each, and returns the rows that the rank needs. It `records` the layout in the plan if asked to.
+template <class Place>
 FERRO_DEVICE uint32_t lay_out_experts(const PlanRef& plan, uint32_t experts, const uint32_t* totals,
-                                      uint32_t* bases, bool records) {
+                                      bool records, Place place) {
   uint32_t packed = 0, tallest = plan.expert_capacity;
 #pragma unroll 1
   for (uint32_t done = 0; done < experts; done += 32) {
     const uint32_t local = done + lane();
     const uint32_t count = local < experts ? totals[local] : 0;
     const uint32_t aligned = aligned_count(plan, count);
-    uint32_t end = packed + inclusive_sum(aligned);
-    packed = shfl_from(31, end);
-    tallest = max(tallest, __reduce_max_sync(kAllLanes, aligned));
-    if (plan.expert_capacity) end = local * plan.expert_capacity + aligned;
+    uint32_t end = local * plan.expert_capacity + aligned;
+    if (plan.expert_capacity) {
+      tallest = max(tallest, __reduce_max_sync(kAllLanes, aligned));
+    } else {
+      end = packed + inclusive_sum(aligned);
+      packed = shfl_from(31, end);
+    }
     if (local >= experts) continue;
-    bases[local] += end - aligned;
+    place(local, end - aligned);
     if (records) {
       at<uint32_t>(plan.expert_counts)[local] = count;
       at<uint32_t>(plan.expert_offsets)[local] = end;

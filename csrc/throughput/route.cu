@@ -241,8 +241,9 @@ class Router {
         first_sent += counts[me * bins_.size() + bins_.slots_of(other)];
       });
       const uint32_t first = experts_.first_expert(rank);
-      const uint32_t rows = lay_out_experts(plan_, experts_.local_experts(rank), totals_ + first,
-                                            bases_ + first, is_reporter && rank == me);
+      const uint32_t rows = lay_out_experts(
+          plan_, experts_.local_experts(rank), totals_ + first, is_reporter && rank == me,
+          [&](uint32_t local, uint32_t start) { bases_[first + local] += start; });
       first_sent = __reduce_add_sync(kAllLanes, first_sent);
       if (lane() != 0) continue;
       bases_[bins_.slots_of(rank)] = first_sent;

@@ -46,6 +46,10 @@ inline uint32_t load_word_if(bool wanted, uint64_t from, uint32_t otherwise, CAL
   return wanted ? load<uint32_t>(from, site) : otherwise;
 }
 
+inline uint4 load_vector_if(bool wanted, uint64_t from, CALLER) {
+  return wanted ? load<uint4>(from, site) : uint4{};
+}
+
 // ---- Flags ----
 
 inline uint64_t load_acquire(uint64_t flag, CALLER) {

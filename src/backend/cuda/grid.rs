@@ -121,8 +121,9 @@ impl Budget {
     /// Also gives the call its schedule.
     pub(super) fn low_latency(self, call: &mut kernel_args::Call) -> Grid {
         let grid = self.fitting(usize::MAX, kernel_args::PREFETCH_BYTES as usize, 0);
-        let blocks = grid.blocks.min(ll_schedule::most_blocks(call) as usize);
-        call.ll_schedule = ll_schedule::of(call, blocks as u32, (grid.threads / WARP) as u32);
+        let warps = (grid.threads / WARP) as u32;
+        let blocks = grid.blocks.min(ll_schedule::most_blocks(call, warps) as usize);
+        call.ll_schedule = ll_schedule::of(call, blocks as u32, warps);
         Grid { blocks, ..grid }
     }
 

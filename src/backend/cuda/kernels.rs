@@ -2,6 +2,7 @@
 
 use std::ffi::CString;
 
+use super::ll_schedule;
 use super::replicas::ReplicaKernels;
 use crate::error::Result;
 use crate::kernel_args::{self, Call, Quantize, Scalar};
@@ -40,8 +41,8 @@ pub(super) struct Protocol {
     to_fp8: ByFloat,
     microscale: Kernel,
     combine: ByFloat,
-    /// For bf16 rows that are all pushed at once.
-    small_combine: Option<Kernel>,
+    /// For a small and for a tiny combine, as [`ll_schedule`] defines them.
+    short_combines: Option<[Kernel; 2]>,
     /// For addends that travel as FP8, and in the low-latency protocol for row counters too.
     combine_with_options: Kernel,
 }
@@ -76,7 +77,7 @@ impl Kernels {
             dispatch: with_copy_method(&dispatch, "dispatch")?,
             to_fp8: [quantize.clone(), quantize.clone(), quantize.clone()],
             microscale: quantize,
-            small_combine: None,
+            short_combines: None,
             combine_with_options: kernel(&combine, "combine_fp8")?.overlapping()?,
             combine: by_float(|float| with_copy_method(&combine, &format!("combine_{float}")))?,
         };
@@ -88,7 +89,10 @@ impl Kernels {
         let low_latency = Protocol {
             dispatch: kernel(&dispatch, "ll_dispatch")?.overlapping()?,
             microscale: kernel(&dispatch, "ll_dispatch_microscaled")?.overlapping()?,
-            small_combine: Some(kernel(&combine, "ll_combine_small_bf16")?.overlapping()?),
+            short_combines: Some([
+                kernel(&combine, "ll_combine_small_bf16")?.overlapping()?,
+                kernel(&combine, "ll_combine_tiny_bf16")?.overlapping()?,
+            ]),
             combine_with_options: kernel(&combine, "ll_combine_with_options")?.overlapping()?,
             to_fp8: by_float(|float| {
                 kernel(&dispatch, &format!("ll_dispatch_fp8_{float}"))?.overlapping()
@@ -171,9 +175,10 @@ impl Protocol {
         if call.travels_as_fp8() || (call.is_low_latency() && call.row_counters.address != 0) {
             return &self.combine_with_options;
         }
-        let schedule = &call.ll_schedule;
-        let is_small = schedule.slice_tiles == schedule.tiles && schedule.offers_above == u32::MAX;
-        let small = self.small_combine.as_ref().filter(|_| is_small && call.scalar == Scalar::Bf16);
-        small.unwrap_or(for_scalar(&self.combine, call.scalar))
+        match &self.short_combines {
+            Some([_, tiny]) if call.ll_schedule.receiving_blocks != 0 => tiny,
+            Some([small, _]) if ll_schedule::is_small(call, &call.ll_schedule) => small,
+            _ => for_scalar(&self.combine, call.scalar),
+        }
     }
 }

@@ -1,7 +1,9 @@
 //! How the workers of a low-latency kernel share a call. Only `push_cells` must be the same on all
 //! ranks, and none of it changes a result.
 
-use crate::kernel_args::{self, Call, Divisor, LowLatencySchedule, Operation, Quantize, Scalar};
+use crate::kernel_args::{
+    self, Call, Divisor, LowLatencySchedule, Operation, Quantize, Scalar, WorkerTable,
+};
 
 const WARP: u32 = 32;
 /// A push saves a round trip, but every rank needs a cell for each pushed token of each other.
@@ -14,29 +16,46 @@ const MOST_SLICES: u64 = 5;
 /// Fewer addends than this are not worth dropping from L2.
 const DISCARDED_BYTES: u64 = 1 << 20;
 
+/// The most blocks of `warps` warps that are of use to a call. A combine gets enough to be tiny.
+pub(super) fn most_blocks(call: &Call, warps: u32) -> u32 {
+    let tokens = call.plan.common_tokens;
+    let least = match call.operation {
+        Operation::Dispatch => 0,
+        _ => tokens.saturating_mul(narrow_tiles(call)).div_ceil(warps - 1),
+    };
+    blocks_for(call, tokens).max(least).min(kernel_args::LL_PARTS)
+}
+
 /// Each block must fetch the code, fence and set flags, so a few tokens are faster on few blocks.
-pub(super) fn most_blocks(call: &Call) -> u32 {
-    let slots = call.plan.common_tokens.saturating_mul(call.plan.topk);
-    (slots.isqrt() + 1).max(slots / 8).clamp(2, kernel_args::LL_PARTS)
+fn blocks_for(call: &Call, tokens: u32) -> u32 {
+    let slots = tokens.saturating_mul(call.plan.topk);
+    (slots.isqrt() + 1).max(slots / 8).max(2)
+}
+
+fn narrow_tiles(call: &Call) -> u32 {
+    call.header.field(kernel_args::FIELD_ROW_BYTES).div_ceil(kernel_args::LL_NARROW_TILE_BYTES)
 }
 
 /// The schedule for `blocks` blocks of `warps` warps, of which one is no worker.
 pub(super) fn of(call: &Call, blocks: u32, warps: u32) -> LowLatencySchedule {
+    let is_dispatch = call.operation == Operation::Dispatch;
+    let parts = if is_dispatch { blocks.min(blocks_for(call, call.header.tokens)) } else { blocks };
     let common = LowLatencySchedule {
         workers: blocks * (warps - 1),
-        part_flags_log2: kernel_args::LL_PARTS.div_ceil(blocks).next_power_of_two().ilog2(),
+        parts,
+        part_flags_log2: kernel_args::LL_PARTS.div_ceil(parts).next_power_of_two().ilog2(),
         topk: divisor(call.plan.topk),
         warp_tokens: WARP / call.plan.topk,
         ..Default::default()
     };
-    match call.operation {
-        Operation::Dispatch => of_dispatch(call, blocks, common),
-        _ => of_combine(call, common),
+    if is_dispatch {
+        return of_dispatch(call, warps - 1, common);
     }
+    with_receivers(call, warps - 1, of_combine(call, common))
 }
 
-fn of_dispatch(call: &Call, blocks: u32, common: LowLatencySchedule) -> LowLatencySchedule {
-    let (tokens, ranks, block_workers) = (call.header.tokens, call.ranks, common.workers / blocks);
+fn of_dispatch(call: &Call, block_workers: u32, common: LowLatencySchedule) -> LowLatencySchedule {
+    let (tokens, ranks) = (call.header.tokens, call.ranks);
     let quantizes = call.quantize != Quantize::Off;
     let tile_bytes = match call.scalar {
         _ if !quantizes => kernel_args::LL_TILE_BYTES,
@@ -45,7 +64,7 @@ fn of_dispatch(call: &Call, blocks: u32, common: LowLatencySchedule) -> LowLaten
     };
     let tiles = call.token_bytes.div_ceil(tile_bytes);
 
-    let staging_blocks = (blocks - 1).max(1);
+    let staging_blocks = (common.parts - 1).max(1);
     // The last stagers take any given scales, and if the tokens are few, nothing else.
     let stagers = staging_blocks * block_workers;
     let has_scales = !quantizes && call.header.field(kernel_args::FIELD_SCALE_BYTES) != 0;
@@ -94,16 +113,35 @@ fn of_combine(call: &Call, common: LowLatencySchedule) -> LowLatencySchedule {
     }
 }
 
+/// Whether a combine sends plain bf16 rows in one slice and makes no offers. It then has a kernel
+/// with less code to fetch.
+pub(super) fn is_small(call: &Call, schedule: &LowLatencySchedule) -> bool {
+    let has_options = call.travels_as_fp8() || call.row_counters.address != 0;
+    let is_pushed_at_once =
+        schedule.slice_tiles == schedule.tiles && schedule.offers_above == u32::MAX;
+    call.scalar == Scalar::Bf16 && !has_options && is_pushed_at_once
+}
+
+/// Makes a small combine tiny, if each narrow tile of its output can have a worker.
+fn with_receivers(call: &Call, block_workers: u32, sent: LowLatencySchedule) -> LowLatencySchedule {
+    let tiles = narrow_tiles(call);
+    let workers = call.header.tokens.saturating_mul(tiles).max(1);
+    let has_extras = call.in_rank_order != 0 || call.biases[0] != 0;
+    if !is_small(call, &sent) || has_extras || workers > sent.workers {
+        return sent;
+    }
+    let receiving_blocks = workers.div_ceil(block_workers);
+    LowLatencySchedule { receiving_blocks, receivers: table(workers, tiles), ..sent }
+}
+
 /// Has the first `workers` share each slice of `tiles` column tiles.
 fn tiled(common: LowLatencySchedule, workers: u32, tiles: u32, slice: u32) -> LowLatencySchedule {
-    let at_once = slice.clamp(1, workers);
-    LowLatencySchedule {
-        tiles,
-        slice_tiles: slice,
-        tiles_at_once: divisor(at_once),
-        runs: divisor(workers / at_once),
-        ..common
-    }
+    LowLatencySchedule { tiles, slice_tiles: slice, senders: table(workers, slice), ..common }
+}
+
+fn table(workers: u32, tiles: u32) -> WorkerTable {
+    let at_once = tiles.clamp(1, workers);
+    WorkerTable { tiles: divisor(at_once), runs: divisor(workers / at_once) }
 }
 
 fn divisor(by: u32) -> Divisor {

@@ -72,6 +72,8 @@ pub struct Step {
     pub pattern: Pattern,
     pub wide_ids: bool,
     pub routed_with_weights: bool,
+    /// A factor on all of the routing's weights.
+    pub weight_scale: f32,
     pub layout: Layout,
     pub capacity: Capacity,
     pub dtype: DType,
@@ -103,6 +105,7 @@ impl Default for Step {
             pattern: Pattern::Uniform,
             wide_ids: true,
             routed_with_weights: true,
+            weight_scale: 1.0,
             layout: Layout::Compact,
             capacity: Capacity::Spare(3),
             dtype: DType::Bf16,
@@ -177,6 +180,7 @@ impl Step {
             for index in 0..ids.len() {
                 let draw = seed.named("mask").nth(rank).word(index) % 8;
                 let is_marked = index == 2 * topk + 1 || index + 1 == ids.len();
+                weights[index] *= self.weight_scale;
                 match self.pattern {
                     Pattern::LastExperts(_) => ids[index] += (experts - choices) as i64,
                     Pattern::Repeated => ids[index] = ids[index / topk * topk],

@@ -6,7 +6,7 @@ use ferro_ep::{Buffer, DType, Error, Mode, ScaleFormat};
 
 use crate::harness::{
     Arena, Call, EXPERT_MAJOR, LAYOUTS, Pattern, Payload, Prepared, Rank, RankFixture, Step,
-    Strides, Weighting, assert_says,
+    Strides, Values, Weighting, assert_says,
 };
 use ferro_ep::reference::noise::Seed;
 use ferro_ep::reference::placement::Layout;
@@ -279,6 +279,21 @@ pub fn a_few_tokens_of_any_payload(rank: Rank) {
             let (tokens, hidden) = (vec![8, 1, 9, 0], 1040);
             Step { tokens, hidden, payload, pattern, layout, ..Step::default() }.run(fixture);
         }
+    });
+}
+
+/// The first ranks have so few tokens that their combines are tiny, and the last has too many. A row
+/// ends inside its second narrow tile.
+pub fn a_tiny_combine_gives_the_same_sums(rank: Rank) {
+    let (tokens, row_arenas) = (vec![3, 0, 40], vec![Arena::Ordinary]);
+    let step = Step { tokens, row_arenas, hidden: 264, experts: 40, ..Step::default() };
+    let step = Step { layout: EXPERT_MAJOR, pattern: Pattern::Masked(2), ..step };
+    rank.with(rank.config(40, step.hidden, 32).sms(2), |fixture| {
+        for (topk, unsummed) in [(1, false), (8, true), (11, false), (32, true)] {
+            Step { topk, unsummed, values: Values::Specials, ..step.clone() }.run(fixture);
+        }
+        // Many products underflow to -0, which a slot without an addend must not turn into +0.
+        Step { weight_scale: f32::from_bits(1), unsummed: true, ..step.clone() }.run(fixture);
     });
 }
 

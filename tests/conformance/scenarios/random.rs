@@ -66,6 +66,7 @@ prop_compose! {
             masked: None,
             as_fp8: false,
             global_scale: None,
+            weight_scale: 1.0,
             in_rank_order: alignment.is_none() && seed % 2 == 0,
             tokens, experts, topk, pattern, wide_ids, routed_with_weights, dtype, values, payload,
             weighting, unsummed, biases, token_arenas, row_arenas, scale_arenas, seed,
