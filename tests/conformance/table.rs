@@ -196,6 +196,7 @@ pub const SCENARIOS: &[(&str, Scenario, Columns)] = rows! {
     memory::a_ring_that_wraps => H | T | D | G | SLOW,
     memory::narrow_rows_wrap_the_ring => T,
     memory::any_tuning_gives_the_same_rows => H | T,
+    memory::a_fast_sender_waits_for_its_ring => H | T,
     memory::staging_is_bounded => H | HD | T | D | G,
 
     plans::a_short_row_budget => H | HD | HG | T | D | G | NET,

@@ -140,6 +140,17 @@ pub fn any_tuning_gives_the_same_rows(rank: Rank) {
     }
 }
 
+/// Only the first rank has tokens, and it has far more warps. So nothing but the wait for a chunk's
+/// readers keeps it from refilling their cells. The rows are wide, so that the ring is short.
+pub fn a_fast_sender_waits_for_its_ring(rank: Rank) {
+    let mut tokens = vec![0; rank.count()];
+    tokens[0] = 80;
+    let step = Step { tokens, hidden: 1024, dtype: DType::F32, topk: 1, ..Step::default() };
+    let config = rank.config(80, step.hidden, 1).ring_bytes(0).chunk_tokens(4);
+    let config = if rank.index() == 0 { config.lag(0) } else { config.sms(1).warps(2) };
+    rank.with(config, |fixture| run_in(fixture, &step, &[Ordinary], &[Ordinary]));
+}
+
 pub fn staging_is_bounded(rank: Rank) {
     rank.with(rank.config(1 << 19, 16_384, 32), |fixture| {
         let staging = fixture.buffer.staging_bytes();
