@@ -39,6 +39,14 @@ TESTS = [
         "low_latency::a_missing_rank_is_masked",
         "low_latency::split_calls_in_every_order_with_slow_ranks",
         "throughput::a_plan_that_follows_the_guess",
+        "low_latency::sm_budgets_that_differ",
+        "low_latency::offered_rows_outlast_their_readers",
+        "low_latency::a_combine_in_slices",
+        "low_latency::rows_leave_as_their_counters_arrive",
+        "low_latency::a_buffer_for_prefill_also_decodes",
+        "throughput::a_fast_sender_waits_for_its_ring",
+        "throughput::an_fp8_combine",
+        "two_nodes::an_fp8_combine",
         "stops::every_absent_rank_is_named",
         "stops::a_rank_is_lost_in_the_throughput_protocol",
         "stops::a_rank_that_goes_missing_while_it_pulls_takes_no_wrong_row",
@@ -122,7 +130,7 @@ def build(out: Path, jobs: int) -> list[Site]:
     sites: list[Site] = []
     for path in sorted(filter(Path.is_file, (ROOT / "csrc").rglob("*"))):
         file, text = path.relative_to(ROOT / "csrc").as_posix(), path.read_text()
-        if file != "common/ptx.cuh" and not file.startswith("compat/"):
+        if file != "common/ptx.cuh" and not file.startswith(("compat/", "probe/")):
             text = mark(file, text, sites)
         copy = out / "csrc" / file
         if not copy.exists() or copy.read_text() != text:
