@@ -3,6 +3,10 @@
 //! Rank 0 holds all tokens, and the rows of seven other ranks lie in host memory. So rank 0's SMs
 //! alone move every row across the link. Two SMs are to PCIe 5 about what 16 are to NVLink 4, and
 //! the program fails if they keep less than 90% of the copy engine's rate.
+//!
+//! The host's other devices and programs share its PCIe bridges and its memory, and take a share
+//! that changes from moment to moment. So the copies and the calls take turns, and each counts with
+//! its fastest round.
 
 use std::process::ExitCode;
 use std::thread;
@@ -26,29 +30,32 @@ const ROW_BYTES: usize = 2 * HIDDEN;
 const BUDGETS: [usize; 3] = [1, 2, 4];
 const TARGET_SMS: usize = 2;
 const TARGET_SHARE: f64 = 0.9;
-const ROUNDS: usize = 5;
-const CALLS: u32 = 4;
+const ROUNDS: usize = 40;
+/// As many copies move about the bytes of one call.
+const COPIES: usize = 5;
 
 /// Bytes a second, to the host and from it.
 type Rates = [f64; 2];
 
+#[derive(Default)]
 struct Measured {
     copy_engine: Rates,
     /// Dispatch and combine at each of `BUDGETS`.
-    calls: Vec<Rates>,
+    calls: [Rates; BUDGETS.len()],
 }
 
-/// The median time of a call. Its first run lines the ranks up, and is not timed.
-fn seconds(buffer: &mut Buffer, mut call: impl FnMut(&mut Buffer) -> Result<()>) -> Result<f64> {
-    let mut run = |calls| {
-        let start = Instant::now();
-        (0..calls).try_for_each(|_| call(buffer))?;
-        buffer.synchronize().map(|()| start.elapsed() / calls)
-    };
-    run(1)?;
-    let mut rounds = (0..ROUNDS).map(|_| run(CALLS)).collect::<Result<Vec<_>>>()?;
-    rounds.sort();
-    Ok(rounds[ROUNDS / 2].as_secs_f64())
+/// Times what `enqueue` starts, which moves `bytes`, and keeps the `best` rate.
+fn measure(
+    best: &mut f64,
+    bytes: usize,
+    buffer: &mut Buffer,
+    enqueue: impl FnOnce(&mut Buffer) -> Result<()>,
+) -> Result<()> {
+    let start = Instant::now();
+    enqueue(buffer)?;
+    buffer.synchronize()?;
+    *best = best.max(bytes as f64 / start.elapsed().as_secs_f64());
+    Ok(())
 }
 
 /// Small integers, whose sums BF16 holds exactly.
@@ -85,25 +92,30 @@ fn rank(group: &dyn Bootstrap, gpu: &Device, ids: &[i64]) -> Result<Measured> {
     buffer.copy(View::from_slice(&ids[..tokens * TOPK], TOPK)?, topk_idx.view_mut())?;
     let mut plan = buffer.plan(PlanSpec::compact(EXPERTS, TOPK).row_budget(TOKENS))?;
 
-    let to_host = seconds(&mut buffer, |it| it.copy(x.view(), rows_mut().slice(0..tokens)?))?;
-    let from_host = seconds(&mut buffer, |it| it.copy(rows.slice(0..tokens)?, sums.view_mut()))?;
-    let copy_engine = [to_host, from_host].map(|time| (tokens * ROW_BYTES) as f64 / time);
-    group.all_gather(&[])?;
+    let mut measured = Measured::default();
+    let copied_bytes = COPIES * tokens * ROW_BYTES;
+    for _ in 0..ROUNDS {
+        let [to_host, from_host] = &mut measured.copy_engine;
+        measure(to_host, copied_bytes, &mut buffer, |it| {
+            (0..COPIES).try_for_each(|_| it.copy(x.view(), rows_mut().slice(0..tokens)?))
+        })?;
+        measure(from_host, copied_bytes, &mut buffer, |it| {
+            (0..COPIES).try_for_each(|_| it.copy(rows.slice(0..tokens)?, sums.view_mut()))
+        })?;
+        group.all_gather(&[])?;
 
-    let mut calls = Vec::new();
-    for sms in BUDGETS {
-        if group.rank() == 0 {
-            assert_eq!(
-                buffer.set_sms(sms),
-                Some(sms),
-                "this GPU has too few SMs for {RANKS} ranks"
-            );
+        for (sms, [dispatch, combine]) in BUDGETS.into_iter().zip(&mut measured.calls) {
+            if group.rank() == 0 {
+                let granted = buffer.set_sms(sms);
+                assert_eq!(granted, Some(sms), "this GPU has too few SMs for {RANKS} ranks");
+            }
+            measure(dispatch, link_bytes, &mut buffer, |it| {
+                it.dispatch(&mut plan, Routing::new(topk_idx.view()), x.view(), rows_mut())
+            })?;
+            measure(combine, link_bytes, &mut buffer, |it| {
+                it.combine(&plan, rows, sums.view_mut())
+            })?;
         }
-        let routing = Routing::new(topk_idx.view());
-        let dispatch =
-            seconds(&mut buffer, |it| it.dispatch(&mut plan, routing, x.view(), rows_mut()))?;
-        let combine = seconds(&mut buffer, |it| it.combine(&plan, rows, sums.view_mut()))?;
-        calls.push([dispatch, combine].map(|time| link_bytes as f64 / time));
     }
 
     for (token, sum) in buffer.read::<bf16>(sums.view())?.chunks(HIDDEN).enumerate() {
@@ -111,7 +123,7 @@ fn rank(group: &dyn Bootstrap, gpu: &Device, ids: &[i64]) -> Result<Measured> {
         let expected = (0..HIDDEN).map(|channel| bf16::from_f32(copies * value(token, channel)));
         assert!(expected.eq(sum.iter().copied()), "the sum of token {token} is wrong");
     }
-    buffer.close(group).map(|()| Measured { copy_engine, calls })
+    buffer.close(group).map(|()| measured)
 }
 
 fn main() -> Result<ExitCode> {
