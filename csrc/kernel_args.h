@@ -229,8 +229,8 @@ struct WindowState {
 // Offsets of the parts of the first low-latency buffer. Its rows lie in the ring's memory.
 struct LowLatencyLayout {
   uint32_t flags;   // u64[ranks][LL_PARTS]
-  uint32_t counts;  // u32[ranks][count_stride]
-  uint32_t lists;   // ListedSlot[ranks][slots], or in a combine the u64 of offers
+  uint32_t counts;  // u64[ranks][count_stride]
+  uint32_t lists;   // ListedSlot[ranks][slots], or in a combine an `Offer` for each slot
   uint32_t rows;    // a cell for each of `tokens`, and after those the cells of pushed tokens
   uint32_t stride, rows_stride;  // from one buffer to the next
   uint32_t tokens, slots, count_stride;

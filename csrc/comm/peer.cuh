@@ -12,6 +12,7 @@ namespace remote {
 using ptx::bulk_load;
 using ptx::bulk_store;
 using ptx::load;
+using ptx::load_vector;
 using ptx::load_vector_async;
 using ptx::load_vector_async_if;
 using ptx::load_vector_if;
@@ -67,6 +68,10 @@ class Peer {
   // Sets flag `index` of the array at `offset`, which the peer polls.
   FERRO_DEVICE void signal(uint64_t offset, uint32_t index, uint64_t value) const {
     if (is_mapped()) ptx::store_relaxed(row_at(address(offset), index, sizeof value), value);
+  }
+
+  FERRO_DEVICE void signal(uint64_t offset, uint32_t index, ptx::FlagPair pair) const {
+    if (is_mapped()) ptx::store_pair(row_at(address(offset), index, sizeof pair), pair);
   }
 
   // ---- These need a mapped peer ----

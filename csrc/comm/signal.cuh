@@ -36,12 +36,12 @@ FERRO_DEVICE bool has_reached(uint64_t flag, uint64_t value, uint32_t lead = FLA
   return ptx::load_acquire(flag) - value < lead;
 }
 
-// Waits until the flag has reached `value`, and returns 1 more than the nanoseconds that it took.
-// Returns 0 once `timeout` has passed. An `abortable` wait also does when any rank has timed out or
-// the caller interrupts.
-static __device__ __noinline__ uint64_t poll(const Call& call, uint64_t flag, uint64_t value,
-                                             uint64_t timeout, bool abortable,
-                                             uint32_t lead = FLAG_LEAD) {
+// Waits until `has_arrived()`, and returns 1 more than the nanoseconds that it took. Returns 0 once
+// `timeout` has passed. An `abortable` wait also does when any rank has timed out or the caller
+// interrupts.
+template <class Condition>
+FERRO_DEVICE uint64_t wait_until_true(const Call& call, uint64_t timeout, bool abortable,
+                                      Condition has_arrived) {
   const uint64_t start = ptx::now_ns();
   uint64_t waited = 0;
   InterruptCheck interrupt;
@@ -50,7 +50,7 @@ static __device__ __noinline__ uint64_t poll(const Call& call, uint64_t flag, ui
     const bool late = int64_t(waited) > int64_t(timeout);
 #pragma unroll 1
     for (uint32_t i = 0; i < kPollsPerCheck; ++i) {
-      if (has_reached(flag, value, lead)) return waited + 1;
+      if (has_arrived()) return waited + 1;
       if (backs_off) __nanosleep(40);
       waited = max(int64_t(ptx::now_ns() - start), int64_t(0));
     }
@@ -61,8 +61,19 @@ static __device__ __noinline__ uint64_t poll(const Call& call, uint64_t flag, ui
   }
 }
 
-// Waits for one rank's flag in the array at offset `flags`. A timeout ends all of this rank's other
-// waits too. A `timed` wait is added to the counters.
+// The same until the flag has reached `value`.
+static __device__ __noinline__ uint64_t poll(const Call& call, uint64_t flag, uint64_t value,
+                                             uint64_t timeout, bool abortable,
+                                             uint32_t lead = FLAG_LEAD) {
+  return wait_until_true(call, timeout, abortable, [=] { return has_reached(flag, value, lead); });
+}
+
+// Ends all of this rank's waits, and blames `rank` unless another is blamed already.
+FERRO_DEVICE void give_up_on(const Call& call, uint32_t rank) {
+  if (timed_out_rank(call) == kNone) ptx::store_relaxed(call.window + kTimedOutRank, rank + 1);
+}
+
+// Waits for one rank's flag in the array at offset `flags`. A `timed` wait is counted.
 FERRO_DEVICE bool wait_for_flag(const Call& call, uint64_t flags, uint32_t rank, uint64_t value,
                                 bool timed = false) {
   const uint64_t flag = flag_of(call.window + flags, rank);
@@ -71,7 +82,7 @@ FERRO_DEVICE bool wait_for_flag(const Call& call, uint64_t flags, uint32_t rank,
     if (timed && rank != call.rank) add_to(counters(call).waited_ns[rank], waited);
     return true;
   }
-  if (timed_out_rank(call) == kNone) ptx::store_relaxed(call.window + kTimedOutRank, rank + 1);
+  give_up_on(call, rank);
   return false;
 }
 

@@ -12,7 +12,7 @@ FERRO_DEVICE Control& control(const Call& call) { return own_state(call).control
 FERRO_DEVICE Counters& counters(const Call& call) { return own_state(call).counters; }
 
 FERRO_DEVICE void add_to(uint64_t& counter, uint64_t more) {
-  if (more) atomicAdd(reinterpret_cast<unsigned long long*>(&counter), more);
+  if (more) ptx::add(&counter, more);
 }
 
 // The same for all lanes' values, with one atomic. Atomics on one word run one after the other.
@@ -29,11 +29,15 @@ FERRO_DEVICE Peer peer_of(const Call& call, uint32_t rank) {
   return {own_state(call).directory.windows[rank], control(call).masked[rank]};
 }
 
+// Where this process sees the region of a symmetric offset on `rank`.
+FERRO_DEVICE uint64_t region_base(const Call& call, uint32_t rank, uint64_t sym_offset) {
+  return own_state(call).directory.regions[(sym_offset >> REGION_SHIFT) - 1][rank];
+}
+
 // This process's address for a symmetric offset on `rank`, or 0 for ordinary memory.
 FERRO_DEVICE uint64_t resolve(const Call& call, uint32_t rank, uint64_t sym_offset) {
   if (!sym_offset) return 0;
-  const uint64_t offset = sym_offset & ((1ull << REGION_SHIFT) - 1);
-  return own_state(call).directory.regions[(sym_offset >> REGION_SHIFT) - 1][rank] + offset;
+  return region_base(call, rank, sym_offset) + (sym_offset & ((1ull << REGION_SHIFT) - 1));
 }
 
 // The lanes of a warp share out the ranks that are not masked.

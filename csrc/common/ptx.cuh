@@ -66,6 +66,11 @@ FERRO_DEVICE void store(uint64_t to, const T& value) {
   *at<T>(to) = value;
 }
 
+// Vector `index` from that address on, past the L1 cache.
+FERRO_DEVICE uint4 load_vector(uint64_t from, uint32_t index) {
+  return __ldcg(at<uint4>(from) + index);
+}
+
 // One 16-byte store, even of a structure that the compiler would store field by field.
 FERRO_DEVICE void store_vector(uint64_t to, uint4 value) { __stwb(at<uint4>(to), value); }
 
@@ -119,6 +124,26 @@ FERRO_DEVICE void store_relaxed(uint64_t flag, uint64_t value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
 }
 
+// Two flags that start on 16 bytes. Each is accessed atomically, but the pair is not.
+struct FlagPair {
+  uint64_t first, second;
+};
+
+FERRO_DEVICE FlagPair load_pair(uint64_t flags) {
+  FlagPair pair;
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(pair.first), "=l"(pair.second)
+               : "l"(flags)
+               : "memory");
+  return pair;
+}
+
+FERRO_DEVICE void store_pair(uint64_t flags, FlagPair pair) {
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(flags), "l"(pair.first),
+               "l"(pair.second)
+               : "memory");
+}
+
 FERRO_DEVICE uint64_t fetch_max(uint64_t word, uint64_t value) {
   asm volatile("atom.relaxed.sys.global.max.u64 %0, [%1], %0;"
                : "+l"(value)
@@ -146,6 +171,13 @@ FERRO_DEVICE void fence_release() {
 #else
   fence_system();
 #endif
+}
+
+// Adds to a counter of this GPU, and asks for no answer. If ptxas knew the address to be the same
+// in all lanes, it would first merge their values, which takes ten more instructions.
+FERRO_DEVICE void add(uint64_t* counter, uint64_t more) {
+  const uint64_t address = __cvta_generic_to_global(counter) + lane_dependent_zero();
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(address), "l"(more) : "memory");
 }
 
 // Increments a counter of this GPU, and returns its value before. The last thread to arrive has
@@ -230,7 +262,12 @@ FERRO_DEVICE void launch_dependents() {
 #endif
 }
 
-// ---- Barriers in shared memory ----
+// ---- Barriers within a block ----
+
+// As `__syncthreads`, for all warps but the first.
+FERRO_DEVICE void sync_later_warps() {
+  asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x - 32) : "memory");
+}
 
 FERRO_DEVICE void barrier_init(uint64_t* barrier, uint32_t arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals)

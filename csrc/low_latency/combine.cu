@@ -5,6 +5,7 @@
 // offers: it tells their source ranks where they are, and those pull them as they sum. Such a call
 // ends only when all ranks have closed it.
 #include "comm/producer.cuh"
+#include "low_latency/offers.cuh"
 #include "low_latency/run.cuh"
 #include "low_latency/sums.cuh"
 #include "routing/combine_rule.cuh"
@@ -38,11 +39,16 @@ __device__ __noinline__ void sum_with_extras(const Call& call, uint32_t tile, Ad
   Sums::template sum<true, true>(call, tile, addend, 0);
 }
 
-// A `kSmall` combine has one slice and makes no offers. Leaving out the code for those saves it
-// half a microsecond.
-template <class Sums, bool kSmall = false>
+// What a kernel has code for. Each step down saves a call about half a microsecond.
+enum class Features {
+  All,
+  Offers,  // no slices, biases or order of the ranks
+  Pushes,  // nor offers
+};
+
+template <class Sums, Features kFeatures = Features::All>
 struct LowLatencyCombine {
-  static constexpr bool kHasSlices = !kSmall, kMayOffer = true;
+  static constexpr bool kHasSlices = kFeatures == Features::All, kMayOffer = true;
 
   const Call& call;
   const LowLatencyCtx& ctx;
@@ -50,11 +56,12 @@ struct LowLatencyCombine {
   const PlanSummary summary = *at<PlanSummary>(call.plan.summary);
   const uint32_t entry_count = at<Source>(call.plan.sources)[call.ranks].first_entry;
   const CallHeader header = planned_header(call, summary, control(call).generation);
-  bool is_offering = !kSmall && ballot(summary.all_tokens > call.ll_schedule.offers_above);
-  bool has_withdrawn = false, lacks_rows = false;
+  bool is_offering =
+      kFeatures != Features::Pushes && ballot(summary.all_tokens > call.ll_schedule.offers_above);
+  bool has_withdrawn = false, lacks_rows = false, lacks_offer = false;
   uint64_t remote_bytes = 0;
-  WorkPartition received;
-  SlotAddend first_addend;
+  WorkPartition received{};
+  SlotAddend first_addend{};
 
   // Each block that fails fills the whole output, since another block may have succeeded.
   FERRO_DEVICE static void fail(const Call& call) {
@@ -64,6 +71,7 @@ struct LowLatencyCombine {
   FERRO_DEVICE bool is_ready() const { return ferro_ep::is_ready(header); }
 
   FERRO_DEVICE bool offers() const { return is_offering; }
+  FERRO_DEVICE bool only_offers() const { return is_offering && !CombineRule{call}.presums(); }
   FERRO_DEVICE void withdraw_offers() { is_offering = false, has_withdrawn = true; }
   FERRO_DEVICE bool has_given_up() const { return lacks_rows; }
   FERRO_DEVICE bool has_part(uint32_t) const { return true; }
@@ -94,17 +102,19 @@ struct LowLatencyCombine {
     return position < entry_count ? load_vector(entries + position) : RecvEntry{};
   }
 
-  // The workers write each single row's symmetric offset to this rank's list at its source rank.
-  FERRO_DEVICE void offer(uint32_t worker) const {
+  // The workers offer a part's single rows. The last go first, since they have the least else to
+  // do.
+  FERRO_DEVICE void offer(uint32_t part) const {
     const CombineRule rule{call};
+    const uint32_t workers = call.ll_schedule.workers;
 #pragma unroll 1
-    for (uint32_t first = worker * 32; first < entry_count;
-         first += call.ll_schedule.workers * 32) {
+    for (uint32_t first = (workers - 1 - ctx.worker(part)) * 32; first < entry_count;
+         first += workers * 32) {
       const RecvEntry entry = entry_at(first + lane());
       const Peer peer = ctx.peer(entry.expert_or_rank);
-      if (!rule.is_addend(entry.flags) || rule.is_presummed(entry.flags)) continue;
-      peer.put(ctx.list_offset(call.rank), entry.token * call.plan.topk + entry.slot,
-               row_at(call.header.rows_sym_offset, entry.row, rule.row_bytes()));
+      if (!rule.is_single(entry.flags)) continue;
+      Offer::make(ctx, peer, entry.token * call.plan.topk + entry.slot,
+                  row_at(call.header.rows_sym_offset, entry.row, rule.row_bytes()));
     }
   }
 
@@ -140,12 +150,13 @@ struct LowLatencyCombine {
     if (batch.addend.to && batch.is_remote) remote_bytes += Sums::bytes(call, tile);
   }
 
-  // A worker sends the groups that start in its run of the entries.
+  // A worker sends the groups that start in its run of the entries. A block that has only offers
+  // makes them in `prepare`, while its signaller's fence waits.
   FERRO_DEVICE void send(uint32_t part, Range tiles) {
     if (ctx.signals() || ballot(ctx.is_poisoned() || !is_ready())) return;
-    const CombineRule rule{call};
-    if (is_offering && tiles.first == 0) offer(call.ll_schedule.workers - 1 - ctx.worker(part));
-    if (is_offering && !rule.presums()) return;
+    if (only_offers() && part == blockIdx.x) return;
+    if (is_offering && tiles.first == 0) offer(part);
+    if (only_offers()) return;
     const WorkPartition partition(call.ll_schedule.senders, ctx.worker(part), entry_count);
     if (Sums::kHasOptions && call.row_counters.address) return send_as_produced(partition, tiles);
     partition.each_tile(tiles, [&](uint32_t tile) {
@@ -194,28 +205,33 @@ struct LowLatencyCombine {
     const CombineRule rule{call};
     const uint32_t topk = call.plan.topk, position = divide(lane(), call.ll_schedule.topk);
     const uint32_t token = first + position, index = first * topk + lane();
-    SlotAddend mine{{}, call.rank, SlotAddend::kInRows};
-    if (token >= min(first + call.ll_schedule.warp_tokens, received.run.end)) return mine;
-    const SendSlot slot = rule.at_source(load_vector(at<SendSlot>(call.plan.slots) + index), index);
     const uint32_t choice = lane() - position * topk;
-    mine.addend.weight = slot.weight;
-    if (choice == topk - 1) mine.addend.to = row_at(call.tokens, token, rule.row_bytes());
-    if (!rule.is_addend(slot.flags)) return mine;
-    mine.rank = slot.rank;
-    if (is_read_in_place(slot.rank, slot.flags)) {
-      mine.addend.from = row_at(call.rows, slot.row, rule.row_bytes());
-    } else {
-      mine.addend.from = call.window + staged(token, choice);
-      mine.place =
-          rule.is_presummed(slot.flags) ? SlotAddend::kInWindow : SlotAddend::kSingleOfPeer;
-    }
+    const bool exists = token < min(first + call.ll_schedule.warp_tokens, received.run.end);
+    SendSlot slot{};
+    if (exists) slot = rule.at_source(load_vector(at<SendSlot>(call.plan.slots) + index), index);
+    const bool adds = rule.is_addend(slot.flags),
+               in_place = is_read_in_place(slot.rank, slot.flags);
+    const uint64_t from = in_place ? row_at(call.rows, slot.row, rule.row_bytes())
+                                   : call.window + staged(token, choice);
+    const uint64_t to = row_at(call.tokens, token, rule.row_bytes());
+    const SlotAddend mine{{adds ? from : 0, slot.weight, exists && choice == topk - 1 ? to : 0},
+                          adds ? slot.rank : call.rank,
+                          !adds || in_place               ? SlotAddend::kInRows
+                          : rule.is_presummed(slot.flags) ? SlotAddend::kInWindow
+                                                          : SlotAddend::kSingleOfPeer};
+    // The compiler would otherwise let the lanes start the caller's next round apart.
+    __syncwarp();
     return mine;
   }
 
-  FERRO_DEVICE void prepare() { take_share(call.ll_schedule.senders, ctx.worker()); }
+  FERRO_DEVICE void prepare() {
+    if (ctx.signals()) return;
+    if (only_offers() && ballot(is_ready())) offer(blockIdx.x);
+    take_share(call.ll_schedule.senders, ctx.worker());
+  }
 
   FERRO_DEVICE void take_share(WorkerTable table, uint32_t worker) {
-    received = WorkPartition(table, worker, ctx.signals() ? 0 : call.header.tokens);
+    received = WorkPartition(table, worker, call.header.tokens);
     first_addend = slot_addend(received.run.first);
     first_addend.addend.from = ptx::opt_barrier(first_addend.addend.from);
   }
@@ -228,12 +244,13 @@ struct LowLatencyCombine {
       for (uint32_t first = received.run.first;; mine = slot_addend(first)) {
         if (!is_active(mine.rank)) mine.addend.from = 0, mine.place = SlotAddend::kInRows;
         if (is_offering && mine.place == SlotAddend::kSingleOfPeer) {
-          const uint64_t* offered = at<uint64_t>(call.window + ctx.list_offset(mine.rank));
-          mine.addend.from = resolve(call, mine.rank, offered[first * call.plan.topk + lane()]);
+          const Offer offer(ctx, mine.rank, first * call.plan.topk + lane());
+          mine.addend.from = offer.row(call, mine.rank);
+          lacks_offer |= !offer.has_arrived();
           mine.place = SlotAddend::kInRows;
           remote_bytes += tile.bytes;
         }
-        if (call.in_rank_order || call.biases[0]) {
+        if (kFeatures == Features::All && (call.in_rank_order || call.biases[0])) {
           sum_with_extras<Sums>(call, index, mine.addend, mine.rank);
         } else {
           Sums::template sum<true>(call, index, mine.addend, 0);
@@ -245,47 +262,47 @@ struct LowLatencyCombine {
     });
   }
 
-  // The last block tells all ranks that this one has pulled their rows, and waits to hear the same.
-  // That takes no fence: it publishes nothing, and the loads have returned, as their sums are made.
-  FERRO_DEVICE void close() const {
-    if (!is_offering) return;
-    __syncthreads();
-    if (!ctx.signals()) return;
-    const uint32_t last = gridDim.x - 1;
-    if (!ballot(lane() == 0 && atomicInc(&control(call).departures, last) == last)) return;
-    each_lane(call.ranks, [&](uint32_t rank) {
-      block_state().peers[rank].signal(kClosed, call.rank, ctx.epoch());
-    });
-    // A peer that has given up may have reused its rows, but has first aborted this rank.
-    if (wait_until_closed(call, ctx.epoch(), true)) return;
-    find_missing_ranks(call, ctx.epoch());
-    fill_outputs_with_nan(call, lane(), 32);
+  // Only a call without partial sums can lack an offer here, and such a call has no slices.
+  FERRO_DEVICE bool finish(Range tiles) {
+    receive(tiles);
+    if (!is_offering) return true;
+    if (ballot(__syncthreads_or(lacks_offer))) return false;
+    if (ctx.signals()) {
+      close_offers(ctx);
+    } else {
+      add_lanes_to(counters(call).remote_bytes, remote_bytes);
+    }
+    return true;
   }
 };
 
-// A small combine with so few tokens that each narrow tile of the output can have a worker. The
+// A combine with so few tokens that each narrow tile of the output can have a worker. The
 // blocks that have none end once they have sent, and leave their SMs to the next kernel.
-struct TinyCombine : LowLatencyCombine<PlainSums<Scalar::Bf16>, true> {
+struct TinyCombine : LowLatencyCombine<PlainSums<Scalar::Bf16>, Features::Pushes> {
   FERRO_DEVICE TinyCombine(const Call& call, const LowLatencyCtx& ctx)
       : LowLatencyCombine{call, ctx} {}
 
   FERRO_DEVICE bool is_receiver() const { return blockIdx.x < call.ll_schedule.receiving_blocks; }
 
   FERRO_DEVICE void prepare() {
+    if (ctx.signals()) return;
     const LowLatencySchedule& schedule = call.ll_schedule;
     take_share(schedule.receivers, ctx.block_worker() * schedule.receiving_blocks + blockIdx.x);
   }
 
-  FERRO_DEVICE void receive(Range) const {
-    if (received.is_empty()) return;
+  FERRO_DEVICE bool finish(Range) const {
+    if (received.is_empty()) return true;
     Addend mine = first_addend.addend;
     if (!is_active(first_addend.rank)) mine.from = 0;
     sum_narrow_tile<Scalar::Bf16>(call, NarrowTile(call, received.first_tile), mine);
+    return true;
   }
 };
 
 FERRO_LL_KERNEL(ll_combine_bf16, LowLatencyCombine<PlainSums<Scalar::Bf16>>)
-FERRO_LL_KERNEL(ll_combine_small_bf16, LowLatencyCombine<PlainSums<Scalar::Bf16>, true>)
+FERRO_LL_KERNEL(ll_combine_offered_bf16,
+                LowLatencyCombine<PlainSums<Scalar::Bf16>, Features::Offers>)
+FERRO_LL_KERNEL(ll_combine_small_bf16, LowLatencyCombine<PlainSums<Scalar::Bf16>, Features::Pushes>)
 FERRO_LL_KERNEL(ll_combine_tiny_bf16, TinyCombine)
 FERRO_LL_KERNEL(ll_combine_f16, LowLatencyCombine<PlainSums<Scalar::F16>>)
 FERRO_LL_KERNEL(ll_combine_f32, LowLatencyCombine<PlainSums<Scalar::F32>>)

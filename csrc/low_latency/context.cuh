@@ -137,4 +137,31 @@ class LowLatencyCtx {
   const uint32_t warp_ = shfl_from(0, warp());
 };
 
+// The last block to have read the epoch advances it. Each makes one of these after its first
+// barrier. A relaxed count will do, as its flags were made from the epoch before that barrier.
+class EpochAdvance {
+ public:
+  // It waits for no answer.
+  FERRO_DEVICE explicit EpochAdvance(const LowLatencyCtx& ctx) {
+    Control& state = control(ctx.call);
+    const bool arrives = ctx.sends() && threadIdx.x == 0;
+    arrivals_ = arrives ? atomicInc(&state.arrivals, gridDim.x - 1) : kNone;
+    follows_failure_ = ptx::load_word_if(arrives, reinterpret_cast<uint64_t>(&state.reported), 0);
+  }
+
+  // The block calls this last.
+  FERRO_DEVICE void complete(const LowLatencyCtx& ctx) const {
+    if (arrivals_ != gridDim.x - 1) return;
+    Control& state = control(ctx.call);
+    state.completed_calls = ctx.epoch();
+    // Only a split call writes this: an unsplit call that a graph replays may have the same index
+    // as a split call in flight.
+    if (!ctx.receives()) state.pending_calls[ctx.call.pending] = ctx.epoch() - 1;
+    if (follows_failure_) note_launch_after_failure(ctx.call);
+  }
+
+ private:
+  uint32_t arrivals_, follows_failure_;
+};
+
 }  // namespace ferro_ep

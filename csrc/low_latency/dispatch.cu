@@ -54,13 +54,11 @@ class LowLatencyDispatch {
     if (blockIdx.x == 0 && warp() == 0) record_no_rows(call);
   }
 
-  FERRO_DEVICE bool is_ready() const { return true; }
+  FERRO_DEVICE bool is_ready() const { return has_counts_; }
   FERRO_DEVICE bool offers() const { return false; }
-  FERRO_DEVICE void withdraw_offers() {}
   FERRO_DEVICE bool has_given_up() const { return false; }
   FERRO_DEVICE bool has_part(uint32_t part) const { return part < call_.ll_schedule.parts; }
   FERRO_DEVICE bool is_receiver() const { return true; }
-  FERRO_DEVICE void close() {}
   FERRO_DEVICE uint32_t header_word(uint32_t i) const {
     return i < HEADER_FIELDS ? call_.header.fields[i] : 0;
   }
@@ -98,34 +96,35 @@ class LowLatencyDispatch {
       staging.send_scales(token);
   }
 
+  // The counts come about a fence before the flags. In that time the workers lay out the rows, and
+  // each finds its first group.
   FERRO_DEVICE void prepare() {
-    if (ctx_.is_reporter()) generation_ = ptx::opt_barrier(control(call_).generation);
+    const uint64_t generation = reinterpret_cast<uint64_t>(&control(call_).generation);
+    generation_ = ptx::load_word_if(ctx_.is_reporter(), generation, 0);
+    if (ctx_.signals()) return;
+    has_counts_ = sums_.add_up(ctx_);
+    // The first workers go on to wait for the flags, and the last ones have the first jobs.
+    if (ctx_.block_worker() == (warps() - 1) / 2) lay_out();
+    if (first_job() < sums_.totals()[kGroups]) arrival_ = find(first_job());
   }
 
-  FERRO_DEVICE void receive(Range) {
-    sums_.add_up(ctx_);
+  FERRO_DEVICE bool finish(Range) {
+    load_slots();
     const uint32_t groups = sums_.totals()[kGroups];
-    // The first block, which also reports, is the last to get a job.
-    uint32_t job = ctx_.worker(gridDim.x - 1 - blockIdx.x), rows = groups;
-    Arrival arrival;
+    const uint32_t rows = call_.plan.expert_major ? row_layout().rows : groups;
     if (ctx_.signals()) {
-      lay_out();
-    } else if (job < groups) {
-      arrival = find(job);
+      if (ctx_.is_reporter()) record(rows);
+      return true;
     }
-    if (call_.plan.expert_major) {
-      __syncthreads();
-      rows = row_layout().rows;
-    }
-    if (ctx_.signals()) return ctx_.is_reporter() ? record(rows) : void();
 
     const bool fits = ballot(rows <= call_.header.capacity_rows);
     bool has_pulled = false;
 #pragma unroll 1
-    while (fits && job < groups) {
-      const Arrival current = arrival;
-      if ((job += call_.ll_schedule.workers) < groups) arrival = find(job);
-      has_pulled |= deliver(current);
+    for (uint32_t job = first_job(); fits && job < groups;) {
+      job += call_.ll_schedule.workers;
+      has_pulled |= deliver(arrival_, [&] {
+        if (job < groups) arrival_ = find(job), load_slots();
+      });
     }
 
     // A rank that stalls after its wait can be masked, and the buffer that it pulls from is reused
@@ -136,25 +135,33 @@ class LowLatencyDispatch {
     if (!call_.plan.expert_major) clear_unused_ids(fits ? groups : 0);
     if (call_.plan.alignment != 1 && fits) pad(call_, ctx_.worker());
     if (ballot(was_masked)) fail_as_masked(call_, ctx_.epoch());
+    return true;
   }
 
  private:
   // A group, with a lane for each of its slots.
   struct Arrival {
     uint32_t group, source;
-    uint4 listed;
+    uint64_t pushed_cells, staged_cells;  // where that source's token 0 would lie
+    uint32_t slot_offset;                 // in this rank's window
+    uint4 listed;                         // the slot, once it is loaded
   };
+
+  // The first block, which also reports, is the last to get a job.
+  FERRO_DEVICE uint32_t first_job() const { return call_.ll_schedule.workers - 1 - ctx_.worker(); }
 
   FERRO_DEVICE uint32_t token_bytes() const {
     return field(call_, FIELD_ROW_BYTES) + field(call_, FIELD_SCALE_BYTES);
   }
 
-  // The signaller fills `row_layout`. For compact rows, only the plan's counts are needed.
+  // A warp fills `row_layout`. For compact rows, only the plan's counts are needed.
   FERRO_DEVICE void lay_out() const {
     const PlanRef& plan = call_.plan;
-    if (!plan.expert_major && !ctx_.is_reporter()) return;
+    // With a plain 0, the compiler would make a copy of the loop for each case.
+    const bool records = blockIdx.x == ptx::lane_dependent_zero();
+    if (!plan.expert_major && blockIdx.x != 0) return;
     const uint32_t rows = lay_out_experts(
-        plan, plan.local_experts, sums_.totals() + kFirstExpert, ctx_.is_reporter(),
+        plan, plan.local_experts, sums_.totals() + kFirstExpert, records,
         [](uint32_t expert, uint32_t start) { row_layout().expert_starts[expert] = start; });
     if (lane() == 0) row_layout().rows = rows;
   }
@@ -176,46 +183,64 @@ class LowLatencyDispatch {
     const uint32_t topk = call_.plan.topk, turn = sums_.before(call_.rank)[kGroups] + job;
     const uint32_t group = min(turn, turn - sums_.totals()[kGroups]);
     const uint32_t source = sums_.source_of(group);
-    const uint4* list = at<uint4>(call_.window + ctx_.list_offset(source));
-    const uint32_t first = (group - sums_.before(source)[kGroups]) * topk;
-    return {group, source, load_vector(list + first + min(lane(), topk - 1))};
+    const uint32_t slot = (group - sums_.before(source)[kGroups]) * topk + min(lane(), topk - 1);
+    return {group, source, ptx::opt_barrier(call_.window + ctx_.pushed_cell(source, 0)),
+            ptx::opt_barrier(block_state().peers[source].address(ctx_.token_cell(0))),
+            ptx::opt_barrier(ctx_.list_offset(source) + slot * kVectorBytes)};
   }
 
-  // A worker copies a group's token to its rows. Returns whether it came from another rank's cell.
-  FERRO_DEVICE bool deliver(const Arrival& arrival) {
+  FERRO_DEVICE void load_slots() {
+    arrival_.listed = load_vector(at<uint4>(call_.window + arrival_.slot_offset));
+  }
+
+  // A worker copies a group's token to its rows, and does something `meanwhile`. Returns whether
+  // the token came from another rank's cell.
+  template <class Meanwhile>
+  FERRO_DEVICE bool deliver(Arrival arrival, Meanwhile meanwhile) {
     const PlanRef& plan = call_.plan;
-    const uint32_t source = arrival.source, *before = sums_.before(source);
+    const uint32_t source = arrival.source;
     const ListedSlot mine = bit_cast<ListedSlot>(arrival.listed);
-    const uint32_t slots = __ffs(ballot(mine.flags & SLOT_LAST));
     const uint32_t token = shfl_from(0, uint32_t(mine.token));
     const bool is_pushed = ballot(mine.is_pushed) & 1, pulls = !is_pushed && source != call_.rank;
-    const Peer holder = block_state().peers[is_pushed ? call_.rank : source];
-    const uint32_t cell = is_pushed ? ctx_.pushed_cell(source, token) : ctx_.token_cell(token);
-
+    const uint64_t cell =
+        (is_pushed ? arrival.pushed_cells : arrival.staged_cells) + token * call_.ring.cell_bytes;
+    const uint32_t slots = __ffs(ballot(mine.flags & SLOT_LAST));
     const uint32_t copies = plan.expert_major ? slots : 1;
-    uint32_t row = arrival.group;
+    uint32_t row = arrival.group, part = 0;
+    uint64_t scales = 0;
 #pragma unroll 1
-    for (uint32_t part = 0; part < TokenFragment::count(call_); ++part) {
-      const TokenFragment fragment(call_, holder, cell, part);
+    do {
+      const TokenFragment fragment(call_, cell, part);
       // The warp writes the plan's tables while the token is on its way.
-      if (part == 0 && lane() < slots) {
-        if (plan.expert_major) {
-          row = row_layout().expert_starts[mine.expert] + before[kFirstExpert + mine.expert] +
-                mine.ordinal;
-        }
-        record_entry(call_, before[kEntries] + mine.entry,
-                     {token, row, mine.weight, mine.expert, mine.slot, mine.flags}, source);
-        if (source == call_.rank) at<SendSlot>(plan.slots)[token * plan.topk + mine.slot].row = row;
+      if (part == 0) {
+        if (lane() < slots) row = record_slot(mine, source, row);
+        if (!plan.expert_major) clear_other_slots(row, lane() < slots ? 1u << mine.slot : 0);
+        scales = row_start(call_.row_scales, mine.expert, row);
+        if (pulls && lane() == 0) add_to(counters(call_).remote_bytes, token_bytes());
+        meanwhile();
       }
-      const uint64_t own_scales = row_start(call_.row_scales, mine.expert, row);
 #pragma unroll 1
       for (uint32_t i = 0; i < copies; ++i) fragment.store_vectors(shfl_from(i, row));
 #pragma unroll 1
-      for (uint32_t i = 0; i < copies; ++i) fragment.store_scales(shfl_from(i, own_scales));
-    }
-    if (!plan.expert_major) clear_other_slots(row, lane() < slots ? 1u << mine.slot : 0);
-    if (pulls && lane() == 0) remote_bytes += token_bytes();
+      for (uint32_t i = 0; i < copies; ++i) fragment.store_scales(shfl_from(i, scales));
+    } while (++part < TokenFragment::count(call_));
     return pulls;
+  }
+
+  // Takes a slot of the `group` into the plan, and returns its row.
+  FERRO_DEVICE uint32_t record_slot(const ListedSlot& slot, uint32_t source, uint32_t group) const {
+    const PlanRef& plan = call_.plan;
+    const uint32_t* before = sums_.before(source);
+    uint32_t row = group;
+    if (plan.expert_major) {
+      row = row_layout().expert_starts[slot.expert] + before[kFirstExpert + slot.expert] +
+            slot.ordinal;
+    }
+    record_entry(call_, before[kEntries] + slot.entry,
+                 {slot.token, row, slot.weight, slot.expert, slot.slot, slot.flags}, source);
+    if (source == call_.rank)
+      at<SendSlot>(plan.slots)[slot.token * plan.topk + slot.slot].row = row;
+    return row;
   }
 
   // Gives the slots of a compact row that name other ranks the id -1 and the weight 0.
@@ -241,6 +266,8 @@ class LowLatencyDispatch {
   const LowLatencyCtx& ctx_;
   const CountSums sums_;
   uint32_t generation_ = 0;
+  bool has_counts_ = true;
+  Arrival arrival_{};  // of the worker's next job
 };
 
 FERRO_LL_KERNEL(ll_dispatch, LowLatencyDispatch<Encoding::Bytes>)

@@ -61,11 +61,21 @@ class FlagWriter {
     remote::fence_release();
     if (first_flag_) remote::store_relaxed(first_flag_, value_);
 #pragma unroll 1
-    for (uint32_t rank = rank_ + step; rank < call.ranks; rank += step)
-      block_state().peers[rank].signal(offset_, 0, value_);
+    for (uint32_t first = step; first < call.ranks; first += kRounds * step) {
+      Peer peers[kRounds];
+#pragma unroll
+      for (uint32_t i = 0; i < kRounds; ++i)
+        peers[i] = block_state().peers[(first + i * step + rank_) % MAX_RANKS];
+#pragma unroll
+      for (uint32_t i = 0; i < kRounds; ++i) {
+        if (first + i * step + rank_ < call.ranks) peers[i].signal(offset_, 0, value_);
+      }
+    }
   }
 
  private:
+  static constexpr uint32_t kRounds = 4;  // whose addresses are loaded together
+
   uint64_t first_flag_, value_;
   uint32_t rank_, offset_;
 };
@@ -81,10 +91,14 @@ FERRO_DEVICE bool send_part(const LowLatencyCtx& ctx, Work& work, uint32_t part,
     flags = FlagWriter(ctx, part, tiles);
   }
   if (sends) work.send(part, {0, tiles});
-  if (__syncthreads_or(ctx.is_poisoned() || work.has_given_up())) return false;
+  if (ballot(__syncthreads_or(ctx.is_poisoned() || work.has_given_up()))) return false;
   if (ctx.signals() && sends) flags.publish(ctx.call);
   return true;
 }
+
+// How long the fast path waits. A block of this grid that has not sent by the first of these times
+// may be unable to start until this one ends.
+constexpr uint32_t kOwnBlocksNs = 250'000, kPeersNs = 4'000'000;
 
 // One block counts for the grid.
 FERRO_DEVICE void count_wait(const Call& call, uint32_t rank, uint64_t ns) {
@@ -130,8 +144,6 @@ class PolledFlags {
 // own and have at most `unsent_tiles` left. If they do not, the slow path finds out why.
 FERRO_DEVICE bool wait_briefly(const LowLatencyCtx& ctx, uint32_t unsent_tiles) {
   constexpr uint32_t kRankLanes = PolledFlags::kRankLanes, kRanks = 32 / kRankLanes;
-  // A block of this grid that has not sent by then may be unable to start until this one ends.
-  constexpr uint32_t kOwnBlocksNs = 250'000, kPeersNs = 4'000'000;
   const Call& call = ctx.call;
 #pragma unroll 1
   for (uint32_t first = ctx.block_worker() * kRanks; first < call.ranks;

@@ -12,28 +12,30 @@ class TokenFragment {
                div_ceil(field(call, FIELD_SCALE_BYTES), kWords * kLineBytes));
   }
 
-  // Fetches fragment `index` of the token in `holder`'s `cell`.
-  FERRO_DEVICE TokenFragment(const Call& call, Peer holder, uint32_t cell, uint32_t index)
+  // Fetches fragment `index` of the token in that `cell`.
+  FERRO_DEVICE TokenFragment(const Call& call, uint64_t cell, uint32_t index)
       : call_(call),
         start_((index * kVectors * 32 + lane()) * kVectorBytes),
-        word_(index * kWords * 32 + lane()),
-        bytes_left_(field(call, FIELD_ROW_BYTES) - start_) {
+        word_(index * kWords * 32 + lane()) {
+    const uint64_t from = ptx::opt_barrier(cell + start_);
+    const int32_t left = bytes_left();
 #pragma unroll
     for (uint32_t v = 0; v < kVectors; ++v) {
-      if (has_vector(v)) vectors_[v] = holder.get<uint4>(uint64_t(cell) + start_, v * 32);
+      if (int32_t(v * kWarpBytes) < left) vectors_[v] = remote::load_vector(from, v * 32);
     }
+    const uint64_t scales = row_at(cell + field(call_, FIELD_ROW_BYTES), word_, 4);
 #pragma unroll
     for (uint32_t w = 0; w < kWords; ++w) {
-      if (has_word(w))
-        words_[w] = holder.get<uint32_t>(cell + field(call, FIELD_ROW_BYTES), word_ + w * 32);
+      if (has_word(w)) words_[w] = remote::load<uint32_t>(scales + w * kLineBytes);
     }
   }
 
   FERRO_DEVICE void store_vectors(uint32_t row) const {
     uint4* to = at<uint4>(row_at(call_.rows, row, field(call_, FIELD_ROW_BYTES)) + start_);
+    const int32_t left = bytes_left();
 #pragma unroll
     for (uint32_t v = 0; v < kVectors; ++v) {
-      if (has_vector(v)) __stcs(to + v * 32, vectors_[v]);
+      if (int32_t(v * kWarpBytes) < left) __stcs(to + v * 32, vectors_[v]);
     }
   }
 
@@ -65,14 +67,18 @@ class TokenFragment {
     }
   }
 
-  FERRO_DEVICE bool has_vector(uint32_t v) const { return int32_t(v * kWarpBytes) < bytes_left_; }
+  // Without the barrier, the compiler would keep the loads' predicates for the stores, in three
+  // times the instructions that it takes to compare again.
+  FERRO_DEVICE int32_t bytes_left() const {
+    return ptx::opt_barrier(field(call_, FIELD_ROW_BYTES) - start_);
+  }
+
   FERRO_DEVICE bool has_word(uint32_t w) const {
     return (word_ + w * 32) * 4 < field(call_, FIELD_SCALE_BYTES);
   }
 
   const Call& call_;
   const uint32_t start_, word_;  // this lane's first byte of the row, and word of the scales
-  const int32_t bytes_left_;
   uint4 vectors_[kVectors];
   uint32_t words_[kWords];
 };

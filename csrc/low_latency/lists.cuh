@@ -23,6 +23,15 @@ static_assert(sizeof(ListedSlot) == sizeof(RecvEntry) && MAX_TOPK << 2 * LL_TOKE
 // The columns of a list's counts. The last is followed by those of the other local experts.
 enum CountColumn : uint32_t { kGroups, kEntries, kTokens, kFirstExpert };
 
+// A count travels in the low bits of a word whose other bits name the call. So it can be used
+// before the flags come, which the sender's fence holds back.
+constexpr uint32_t kCountBits = 24;
+static_assert(MAX_TOPK << LL_TOKEN_BITS < 1 << kCountBits);
+
+FERRO_DEVICE uint64_t count_tag(const LowLatencyCtx& ctx) {
+  return (2 * ctx.epoch() + 1) << kCountBits;
+}
+
 // An expert id of either width, read without a branch so that several loads can be in flight.
 class GivenId {
  public:
@@ -191,7 +200,7 @@ class ListWriter {
     if (ctx_.is_poisoned()) return 0;
     const LowLatencyLayout& ll_buffers = call_.layout.ll_buffers;
     const uint32_t offset =
-        ctx_.in_buffer(ll_buffers.counts) + call_.rank * ll_buffers.count_stride * 4;
+        ctx_.in_buffer(ll_buffers.counts) + call_.rank * ll_buffers.count_stride * 8;
     uint32_t remote_groups = 0;
 #pragma unroll 1
     for (uint32_t bin = blockDim.x - 1 - threadIdx.x; bin < bins_; bin += blockDim.x) {
@@ -203,7 +212,7 @@ class ListWriter {
       if (!is_expert && column >= kFirstExpert) continue;
       const uint32_t value = column == kTokens ? call_.header.tokens : count(bin, kAllWarps);
       const Peer peer = block_state().peers[rank];
-      peer.put(offset, column, value);
+      peer.signal(offset, column, count_tag(ctx_) | value);
       if (column == kGroups && rank != call_.rank && peer.is_mapped()) remote_groups += value;
     }
     return remote_groups;

@@ -1,7 +1,8 @@
 // The body of every low-latency kernel: send, wait, receive.
 //
 // A condition that is the same in all lanes goes through `ballot`, so that the compiler knows it to
-// be. It would otherwise check for divergence at every later vote and shuffle.
+// be. It would otherwise check for divergence at every later vote and shuffle. It also does that
+// after a function that is not inlined, so the fast path never goes on after one.
 #pragma once
 #include "low_latency/slow_path.cuh"
 
@@ -29,70 +30,57 @@ FERRO_DEVICE uint32_t exchange_slices(const LowLatencyCtx& ctx, Work& work) {
   return received;
 }
 
+// Whether all ranks have soon sent, and agree.
 template <class Work>
-FERRO_DEVICE bool wait_for_peers(const LowLatencyCtx& ctx, Work& work) {
+FERRO_DEVICE bool wait_for_peers(const LowLatencyCtx& ctx, const Work& work) {
   const bool is_ready = ptx::opt_barrier(uint32_t(work.is_ready()));
-  if (ballot(__syncthreads_and((ctx.signals() || wait_briefly(ctx, 0)) && is_ready))) {
-    // Every rank has sent, so this kernel ends even if the next takes an SM that a peer waits for.
-    ptx::launch_dependents();
-    return true;
-  }
-  const Delivery delivery = wait_slow_path<Work>(ctx.call, ctx.epoch());
-  if (ballot(delivery == Delivery::Pushed)) work.withdraw_offers();
-  return ballot(delivery != Delivery::Failed);
+  if (!ballot(__syncthreads_and((ctx.signals() || wait_briefly(ctx, 0)) && is_ready))) return false;
+  // Every rank has sent, so this kernel ends even if the next takes an SM that a peer waits for.
+  ptx::launch_dependents();
+  return true;
 }
 
 // `Work` has:
 //   kHasSlices, kMayOffer   whether its tiles may be sent a few at a time, and peers may offer rows
-//   is_ready()              whether this rank's plan can be followed
 //   header_word(i)          word i of the call header; those after the fields are 0 if it is ready
 //   offers()                whether peers are to pull some of its rows
-//   withdraw_offers()       `send` then pushes just those, and `receive` pulls nothing
 //   has_part(part)          whether the block of that number sends
 //   send(part, tiles)       the block calls this; it makes the same writes if it is repeated
 //   has_given_up()          whether this thread's `send` has failed, which is reported
 //   is_receiver()           whether the block waits and receives, as the first always does
 //   prepare()               does what it can while the flags are on their way
-//   receive(tiles)          the block calls this
-//   close()                 the block calls this after its last `receive`
-//   fail(call)              the block calls this in place of those two if the call fails
-//   remote_bytes            what this lane has moved between ranks
+//   is_ready()              whether this thread then has all that it needs but the flags
+//   finish(tiles)           the block receives the last tiles; false if an offer is late
+//   fail(call)              the block calls this in place of `finish` if the call fails
+//   remote_bytes            what this lane has moved between ranks, and not yet counted
+// If it has slices:
+//   receive(tiles)          the block receives earlier tiles
+// If peers may offer rows:
+//   withdraw_offers()       `send` then pushes just the offered rows, and `finish` pulls nothing
 template <class Work>
 FERRO_DEVICE void run_low_latency(const Call& call) {
-  Control& state = control(call);
   LowLatencyCtx ctx(call);
   Work work{call, ctx};
+  const auto count_bytes = [&] {
+    add_lanes_to(counters(call).remote_bytes, work.remote_bytes);
+    work.remote_bytes = 0;
+  };
   if (call.masks_missing) ctx.enter();
 
   if (!send_part(ctx, work, blockIdx.x, call.ll_schedule.slice_tiles))
     return refuse<Work>(call, ctx.epoch());
-  // The last block to have read the epoch advances it. A relaxed count will do, as this block's
-  // flags were made from the epoch before the barrier. The answer is not needed until the end.
-  const bool arrives = ctx.sends() && threadIdx.x == 0;
-  const uint32_t arrivals = arrives ? atomicInc(&state.arrivals, gridDim.x - 1) : kNone;
-  const bool follows_failure = arrives && state.reported;
+  const EpochAdvance advance(ctx);
   // The kernel's end waits for its atomics, so what is known is counted now.
-  add_lanes_to(counters(call).remote_bytes, work.remote_bytes);
-  work.remote_bytes = 0;
+  count_bytes();
 
   if (ctx.receives() && work.is_receiver()) {
     work.prepare();
-    uint32_t received = 0;
-    if constexpr (Work::kHasSlices) received = exchange_slices(ctx, work);
-    if (wait_for_peers(ctx, work)) {
-      work.receive({received, call.ll_schedule.tiles});
-      work.close();
-    }
-    add_lanes_to(counters(call).remote_bytes, work.remote_bytes);
+    Range tiles{0, call.ll_schedule.tiles};
+    if constexpr (Work::kHasSlices) tiles.first = exchange_slices(ctx, work), count_bytes();
+    if (!wait_for_peers(ctx, work) || !work.finish(tiles))
+      return finish_slowly<Work>(call, ctx.epoch(), tiles, advance);
   }
-
-  if (arrivals == gridDim.x - 1) {
-    state.completed_calls = ctx.epoch();
-    // Only a split call writes this: an unsplit call that a graph replays may have the same index
-    // as a split call in flight.
-    if (!ctx.receives()) state.pending_calls[call.pending] = ctx.epoch() - 1;
-    if (follows_failure) note_launch_after_failure(call);
-  }
+  advance.complete(ctx);
 }
 
 #define FERRO_LL_KERNEL(name, ...) \

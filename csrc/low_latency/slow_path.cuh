@@ -1,8 +1,8 @@
-// What a low-latency kernel does if flags are slow to come or disagree. This is rare, and so kept
-// out of the kernels' fast path.
+// What a low-latency kernel does if flags or offers are slow to come, or ranks disagree. This is
+// rare, and so kept out of the kernels' fast path.
 #pragma once
-#include "comm/closing.cuh"
 #include "low_latency/flags.cuh"
+#include "low_latency/offers.cuh"
 
 namespace ferro_ep {
 
@@ -110,34 +110,52 @@ FERRO_DEVICE Delivery check_flags(const LowLatencyCtx& ctx) {
 // Waits with the full timeout until all ranks that are left have sent, and checks that they agree.
 // If it fails, it has reported why.
 template <class Work>
-__device__ __noinline__ Delivery wait_slow_path(const Call& call, uint64_t epoch) {
-  const LowLatencyCtx ctx(call, epoch);
-  Work work{call, ctx};
+FERRO_DEVICE bool wait_in_full(const LowLatencyCtx& ctx, Work& work) {
+  const Call& call = ctx.call;
   // Other blocks of this grid may not be scheduled until this one ends, so it sends their parts.
   const uint32_t helped = ctx.sends() ? unsent_parts(ctx) : 0;
   send_parts(ctx, work, helped);
   Awaited awaited = Awaited::PushedOrOffered;
   bool arrived = wait_for_flags(ctx, awaited, call.timeout_ns);
   if (!arrived && call.masks_missing) {
-    mask_missing_ranks(call, epoch);
+    mask_missing_ranks(call, ctx.epoch());
     arrived = wait_for_flags(ctx, awaited, GRACE_NS);
   }
   each_thread(call.ranks, [&](uint32_t rank) { block_state().peers[rank] = peer_of(call, rank); });
-  Delivery delivery = arrived ? check_flags(ctx) : Delivery::Failed;
+  const Delivery delivery = arrived ? check_flags(ctx) : Delivery::Failed;
 
-  if (Work::kMayOffer && delivery == Delivery::Pushed) {
-    // A rank that offers nothing may be in a split call, and then could not close it in time. So
-    // those that have offered rows push them after all.
-    if (work.offers()) {
-      work.withdraw_offers();
-      send_parts(ctx, work, helped | 1u << blockIdx.x);
+  if constexpr (Work::kMayOffer) {
+    if (delivery == Delivery::Offered) arrived = wait_for_offers(ctx);
+    if (delivery == Delivery::Pushed) {
+      // A rank that offers nothing may be in a split call, and then could not close it in time. So
+      // those that have offered rows push them after all.
+      if (work.offers()) {
+        work.withdraw_offers();
+        send_parts(ctx, work, helped | 1u << blockIdx.x);
+      }
+      awaited = Awaited::Pushed;
+      arrived = wait_for_flags(ctx, awaited, call.timeout_ns);
     }
-    awaited = Awaited::Pushed;
-    arrived = wait_for_flags(ctx, awaited, call.timeout_ns);
   }
-  if (!arrived) report_timeout_and_abort(ctx, awaited), delivery = Delivery::Failed;
-  if (delivery == Delivery::Failed) Work::fail(call);
-  return delivery;
+  if (!arrived) report_timeout_and_abort(ctx, awaited);
+  return arrived && delivery != Delivery::Failed;
+}
+
+// The rest of a block's call, in which it has yet to receive the `tiles`.
+template <class Work>
+__device__ __noinline__ void finish_slowly(const Call& call, uint64_t epoch, Range tiles,
+                                           EpochAdvance advance) {
+  const LowLatencyCtx ctx(call, epoch);
+  Work work{call, ctx};
+  if (wait_in_full(ctx, work)) {
+    work.remote_bytes = 0;
+    work.prepare();
+    __syncthreads();
+    work.finish(tiles);
+  } else {
+    Work::fail(call);
+  }
+  advance.complete(ctx);
 }
 
 // What a block does in place of a call on a poisoned buffer.

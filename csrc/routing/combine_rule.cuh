@@ -24,6 +24,11 @@ struct CombineRule {
     return flags & (field(call, FIELD_UNSUMMED) ? SLOT_ROUTED : SLOT_LAST);
   }
 
+  // Whether the addend is one of the experts' rows as it is.
+  FERRO_DEVICE bool is_single(uint8_t flags) const {
+    return is_addend(flags) && !is_presummed(flags);
+  }
+
   // A slot as the source rank sums it: with the weight of its addend, and changed as
   // `Sum::topk_idx` says if the call has ids.
   FERRO_DEVICE SendSlot at_source(SendSlot slot, uint32_t index) const {

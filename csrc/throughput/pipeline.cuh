@@ -121,20 +121,16 @@ class Pipeline {
   FERRO_DEVICE void collect_job(uint32_t job, uint32_t jobs) {
     collect(call_, job, jobs);
     if (!finishes_last(control(call_).parts_collected, jobs) || lane() != 0) return;
-    if (timed_out_rank(call_) != kNone || is_masked_by_peers(call_)) return give_up();
+    if (timed_out_rank(call_) != kNone || is_masked_by_peers(call_))
+      return give_up_on(call_, call_.rank);
     ptx::publish(call_.window + kCollectedEpoch, epoch_);
-  }
-
-  FERRO_DEVICE void give_up() const {
-    if (timed_out_rank(call_) == kNone)
-      ptx::store_relaxed(call_.window + kTimedOutRank, call_.rank + 1);
   }
 
   FERRO_DEVICE bool wait_until_collected() {
     if (is_collected_) return true;
     const uint64_t flag = call_.window + kCollectedEpoch;
     is_collected_ = !ballot(!poll(call_, flag, epoch_, call_.timeout_ns, true));
-    if (!is_collected_) give_up();
+    if (!is_collected_) give_up_on(call_, call_.rank);
     return is_collected_;
   }
 

@@ -32,6 +32,8 @@ struct Meeting {
 const Meeting& meet(Collective collective, uint32_t lanes, uint64_t value, Site site);
 // Waits for the block. Says whether any thread's `vote` was true.
 bool sync_block(bool vote, Site site);
+// Waits for all of the block's warps but the first.
+void sync_later_warps(Site site);
 // Lets other threads run, sometimes.
 void interleave();
 void wait_for_earlier_kernels(Site site);
@@ -46,7 +48,8 @@ void store(uint64_t to, const void* from, uint32_t bytes, uint32_t alignment, Si
 uint64_t load_flag(uint64_t flag, bool acquires, Site site);
 // Several of this GPU's own flags, relaxed.
 void load_flags(uint64_t* values, uint64_t flags, uint32_t count, Site site);
-void store_flag(uint64_t flag, uint64_t value, Site site);
+// One access, whose words land one by one.
+void store_flags(uint64_t flags, const uint64_t* values, uint32_t count, Site site);
 // Replaces a word by `change(word, operands)` atomically, and returns what it was.
 using Change = uint64_t (*)(uint64_t word, uint64_t first, uint64_t second);
 uint64_t update(uint64_t word, Change change, uint64_t first, uint64_t second, Site site);

@@ -142,6 +142,11 @@ bool sync_block(bool vote, Site site) {
   return lane.warp->block->barrier_vote;
 }
 
+void sync_later_warps(Site site) {
+  this_lane().site = site;
+  wait_in(&Warp::at_later_barrier);
+}
+
 uint64_t now_ns() { return machine->now; }
 
 void fail(const char* what, Site site) {

@@ -172,23 +172,27 @@ void load_flags(uint64_t* values, uint64_t flags, uint32_t count, Site site) {
   std::copy_n(words, count, values);
 }
 
-void store_flag(uint64_t flag, uint64_t value, Site site) {
+void store_flags(uint64_t flags, const uint64_t* values, uint32_t count, Site site) {
   wait_for_loads();
-  const Target target = access(flag, 8, 8, site);
-  auto* word = reinterpret_cast<uint64_t*>(target.bytes);
+  const Target target = access(flags, count * 8, count * 8, site);
   Lane& lane = this_lane();
-  const bool is_command = is_in_ring(launch_of(lane), flag);
-  const auto write = [word, value, is_command, owner = target.owner] {
-    *word = value;
-    is_command ? notice_command(*owner) : wake_sleepers(*owner, word);
-  };
-  if (!target.is_delayed) return write();
-
-  // Two stores to one word stay in order.
-  Time& arrives_at = launch_of(lane).flag_arrivals[word];
-  arrives_at = std::max(arrives_at, machine->now + machine->chance.link_latency());
-  schedule(arrives_at, write);
-  lane.history = add_history(launch_of(lane), {{lane.history}, arrives_at});
+  const bool is_command = is_in_ring(launch_of(lane), flags);
+  for (uint32_t index = 0; index < count; ++index) {
+    uint64_t* word = reinterpret_cast<uint64_t*>(target.bytes) + index;
+    const auto write = [word, value = values[index], is_command, owner = target.owner] {
+      *word = value;
+      is_command ? notice_command(*owner) : wake_sleepers(*owner, word);
+    };
+    if (!target.is_delayed) {
+      write();
+      continue;
+    }
+    // Two stores to one word stay in order.
+    Time& arrives_at = launch_of(lane).flag_arrivals[word];
+    arrives_at = std::max(arrives_at, machine->now + machine->chance.link_latency());
+    schedule(arrives_at, write);
+    lane.history = add_history(launch_of(lane), {{lane.history}, arrives_at});
+  }
 }
 
 uint64_t update(uint64_t address, Change change, uint64_t first, uint64_t second, Site site) {

@@ -65,7 +65,7 @@ void count_waits(Block& block, std::map<std::string, uint32_t>& threads) {
     // The other lanes of a warp that polls are only waiting for those.
     count(warp->polling, awaited);
     if (!warp->polling) count(warp->in_collective, [](const Lane&) { return "their warp"; });
-    count(warp->at_barrier, [](const Lane&) { return "their block"; });
+    count(warp->at_barrier | warp->at_later_barrier, [](const Lane&) { return "their block"; });
   }
 }
 

@@ -85,7 +85,7 @@ struct Lane : Thread {
 struct Warp {
   Block* block;
   // Sets of lanes. Every lane but the running one is in exactly one.
-  uint32_t ready, paused, polling, in_collective, at_barrier, exited;
+  uint32_t ready, paused, polling, in_collective, at_barrier, at_later_barrier, exited;
   Time busy_until;
   uint64_t turn;  // tells the event that will resume it from those that were overtaken
   uint32_t pace, naps, first_lane;
@@ -112,7 +112,8 @@ struct Block {
   uint32_t index;
   Module* module;
   std::vector<Warp*> warps;
-  uint32_t busy_warps;  // that have neither exited nor reached the barrier
+  uint32_t busy_warps;   // that have neither exited nor reached the barrier
+  uint32_t later_warps;  // that wait in `sync_later_warps`
   bool barrier_vote, has_launched_dependents;
   Time stopped_until;
   std::vector<uint8_t> static_shared, dynamic_shared;

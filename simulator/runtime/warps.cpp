@@ -94,23 +94,32 @@ void complete_collectives(Warp& warp) {
   }
 }
 
-// Every warp of the block has exited or reached the barrier.
-void complete_barrier(Block& block) {
+// Lets the lanes in one of the warps' sets go on, each with the history of all. Returns the warps.
+uint32_t release(Block& block, uint32_t Warp::* set) {
   History* all = nullptr;
-  block.barrier_vote = false;
   for (Warp* warp : block.warps) {
-    for_each_lane(*warp, warp->at_barrier, [&](const Lane& lane) {
-      all = join(*block.launch, all, lane.history);
-      block.barrier_vote |= lane.brought;
-    });
+    for_each_lane(*warp, warp->*set,
+                  [&](const Lane& lane) { all = join(*block.launch, all, lane.history); });
   }
+  uint32_t released = 0;
   for (Warp* warp : block.warps) {
-    if (!warp->at_barrier) continue;
-    for_each_lane(*warp, warp->at_barrier, [&](Lane& lane) { lane.history = all; });
-    warp->ready = std::exchange(warp->at_barrier, 0);
-    ++block.busy_warps;
+    if (!(warp->*set)) continue;
+    for_each_lane(*warp, warp->*set, [&](Lane& lane) { lane.history = all; });
+    warp->ready = std::exchange(warp->*set, 0);
+    ++released;
     resume_soon(*warp);
   }
+  return released;
+}
+
+// Every warp of the block has exited or reached the barrier.
+void complete_barrier(Block& block) {
+  block.barrier_vote = false;
+  for (Warp* warp : block.warps) {
+    for_each_lane(*warp, warp->at_barrier,
+                  [&](const Lane& lane) { block.barrier_vote |= lane.brought; });
+  }
+  block.busy_warps = release(block, &Warp::at_barrier);
   if (block.busy_warps) return;
   if (block.module->resident == &block) block.module->resident = nullptr;
   machine->idle_warps.insert(machine->idle_warps.end(), block.warps.begin(), block.warps.end());
@@ -159,7 +168,12 @@ void run(Warp& warp) {
   if (warp.paused) return resume_soon(warp);
   if (warp.polling) return nap(warp);
   // Lanes that are left in a collective wait for ever.
-  if (!warp.in_collective && --block.busy_warps == 0) complete_barrier(block);
+  if (warp.in_collective) return;
+  if (!warp.at_later_barrier) {
+    if (--block.busy_warps == 0) complete_barrier(block);
+  } else if (++block.later_warps == block.warps.size() - 1) {
+    block.later_warps -= release(block, &Warp::at_later_barrier);
+  }
 }
 
 }  // namespace

@@ -106,7 +106,7 @@ impl Window {
         // `MAX_LATENCY_BYTES` and `MAX_RING_BYTES` keep these within u32.
         let mut ll_layout = kernel_args::LowLatencyLayout {
             flags: first_buffer.take::<u64>(ranks * kernel_args::LL_PARTS as usize) as u32,
-            counts: first_buffer.take::<u32>(kernel_args::LL_COUNTS as usize) as u32,
+            counts: first_buffer.take::<u64>(kernel_args::LL_COUNTS as usize) as u32,
             lists: first_buffer.take::<u8>(tokens * list_bytes) as u32,
             rows: 0,
             stride: (first_buffer.0 - cursor.0) as u32,

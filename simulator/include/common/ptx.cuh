@@ -36,6 +36,10 @@ void store(uint64_t to, const T& value, CALLER) {
   simulator::store(to, &value, sizeof value, alignof(T), site);
 }
 
+inline uint4 load_vector(uint64_t from, uint32_t index, CALLER) {
+  return load<uint4>(from + index * sizeof(uint4), site);
+}
+
 inline void store_vector(uint64_t to, uint4 value, CALLER) { store(to, value, site); }
 
 inline void store_vector_if(bool wanted, uint64_t to, uint4 value, uint64_t, CALLER) {
@@ -67,11 +71,26 @@ inline void load_flags(uint64_t (&values)[kFlagsAtOnce], uint64_t flags, CALLER)
 }
 inline void fence_acquire() {}
 inline void store_relaxed(uint64_t flag, uint64_t value, CALLER) {
-  simulator::store_flag(flag, value, site);
+  simulator::store_flags(flag, &value, 1, site);
 }
 
+struct FlagPair {
+  uint64_t first, second;
+};
+inline FlagPair load_pair(uint64_t flags, CALLER) {
+  uint64_t values[2];
+  simulator::load_flags(values, flags, 2, site);
+  return {values[0], values[1]};
+}
+inline void store_pair(uint64_t flags, FlagPair pair, CALLER) {
+  const uint64_t values[] = {pair.first, pair.second};
+  simulator::store_flags(flags, values, 2, site);
+}
+
+inline void add(uint64_t* counter, uint64_t more) { atomicAdd(counter, more); }
+
 inline void publish(uint64_t flag, uint64_t value, CALLER) {
-  simulator::store_flag(flag, value, site);
+  simulator::store_flags(flag, &value, 1, site);
 }
 
 inline uint64_t fetch_max(uint64_t word, uint64_t value, CALLER) {
@@ -102,7 +121,9 @@ inline void discard_line(uint64_t line, CALLER) { simulator::discard_line(line, 
 inline void wait_for_earlier_kernels(CALLER) { simulator::wait_for_earlier_kernels(site); }
 using simulator::launch_dependents;
 
-// ---- Asynchronous loads, and barriers in shared memory ----
+// ---- Asynchronous loads, and barriers within a block ----
+
+inline void sync_later_warps(CALLER) { simulator::sync_later_warps(site); }
 
 using simulator::barrier_init;
 using simulator::commit_async_loads;

@@ -2,7 +2,7 @@
 
 use std::ffi::CString;
 
-use super::ll_schedule;
+use super::ll_schedule::ShortCombine;
 use super::replicas::ReplicaKernels;
 use crate::error::Result;
 use crate::kernel_args::{self, Call, Quantize, Scalar};
@@ -41,8 +41,8 @@ pub(super) struct Protocol {
     to_fp8: ByFloat,
     microscale: Kernel,
     combine: ByFloat,
-    /// For a small and for a tiny combine, as [`ll_schedule`] defines them.
-    short_combines: Option<[Kernel; 2]>,
+    /// One for each [`ShortCombine`].
+    short_combines: Option<[Kernel; 3]>,
     /// For addends that travel as FP8, and in the low-latency protocol for row counters too.
     combine_with_options: Kernel,
 }
@@ -90,6 +90,7 @@ impl Kernels {
             dispatch: kernel(&dispatch, "ll_dispatch")?.overlapping()?,
             microscale: kernel(&dispatch, "ll_dispatch_microscaled")?.overlapping()?,
             short_combines: Some([
+                kernel(&combine, "ll_combine_offered_bf16")?.overlapping()?,
                 kernel(&combine, "ll_combine_small_bf16")?.overlapping()?,
                 kernel(&combine, "ll_combine_tiny_bf16")?.overlapping()?,
             ]),
@@ -175,9 +176,8 @@ impl Protocol {
         if call.travels_as_fp8() || (call.is_low_latency() && call.row_counters.address != 0) {
             return &self.combine_with_options;
         }
-        match &self.short_combines {
-            Some([_, tiny]) if call.ll_schedule.receiving_blocks != 0 => tiny,
-            Some([small, _]) if ll_schedule::is_small(call, &call.ll_schedule) => small,
+        match (&self.short_combines, ShortCombine::of(call, &call.ll_schedule)) {
+            (Some(kernels), Some(short)) => &kernels[short as usize],
             _ => for_scalar(&self.combine, call.scalar),
         }
     }

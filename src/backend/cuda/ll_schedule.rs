@@ -113,21 +113,35 @@ fn of_combine(call: &Call, common: LowLatencySchedule) -> LowLatencySchedule {
     }
 }
 
-/// Whether a combine sends plain bf16 rows in one slice and makes no offers. It then has a kernel
-/// with less code to fetch.
-pub(super) fn is_small(call: &Call, schedule: &LowLatencySchedule) -> bool {
-    let has_options = call.travels_as_fp8() || call.row_counters.address != 0;
-    let is_pushed_at_once =
-        schedule.slice_tiles == schedule.tiles && schedule.offers_above == u32::MAX;
-    call.scalar == Scalar::Bf16 && !has_options && is_pushed_at_once
+/// The combines that have a kernel with less code to fetch. All send plain bf16 rows in one slice.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum ShortCombine {
+    /// It may make offers.
+    Offered,
+    Small,
+    /// Each narrow tile of its output has a worker.
+    Tiny,
 }
 
-/// Makes a small combine tiny, if each narrow tile of its output can have a worker.
+impl ShortCombine {
+    pub(super) fn of(call: &Call, schedule: &LowLatencySchedule) -> Option<Self> {
+        let has_options = call.travels_as_fp8() || call.row_counters.address != 0;
+        let has_extras = call.in_rank_order != 0 || call.biases[0] != 0;
+        let is_plain = call.scalar == Scalar::Bf16 && !has_options && !has_extras;
+        let short = match schedule.receiving_blocks {
+            0 if schedule.offers_above != u32::MAX => Self::Offered,
+            0 => Self::Small,
+            _ => Self::Tiny,
+        };
+        (is_plain && schedule.slice_tiles == schedule.tiles).then_some(short)
+    }
+}
+
+/// Makes a small combine tiny, if it has the workers for that.
 fn with_receivers(call: &Call, block_workers: u32, sent: LowLatencySchedule) -> LowLatencySchedule {
     let tiles = narrow_tiles(call);
     let workers = call.header.tokens.saturating_mul(tiles).max(1);
-    let has_extras = call.in_rank_order != 0 || call.biases[0] != 0;
-    if !is_small(call, &sent) || has_extras || workers > sent.workers {
+    if ShortCombine::of(call, &sent) != Some(ShortCombine::Small) || workers > sent.workers {
         return sent;
     }
     let receiving_blocks = workers.div_ceil(block_workers);
