@@ -48,6 +48,8 @@ TESTS = [
         "throughput::an_fp8_combine",
         "two_nodes::an_fp8_combine",
         "stops::every_absent_rank_is_named",
+        "stops::a_rank_is_lost_while_it_makes_offers",
+        "stops::offered_rows_outlast_a_reader_that_stops",
         "stops::a_rank_is_lost_in_the_throughput_protocol",
         "stops::a_rank_that_goes_missing_while_it_pulls_takes_no_wrong_row",
         "two_nodes::any_rank_count",
@@ -178,7 +180,7 @@ def main() -> None:
     parser.add_argument("program", type=Path, help="the conformance tests' executable")
     parser.add_argument("--out", type=Path, default=ROOT / "target/tmp/removals")
     parser.add_argument("--only", default="", help="a regular expression for the sites to try")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     arguments = parser.parse_args()
 

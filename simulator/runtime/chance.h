@@ -41,6 +41,8 @@ class Chance {
   Sample late_lines() { return {bits(), (1 + below(2)) * (1 + gpus_ / 9)}; }
 
   Time link_latency() { return is_steady_ ? kSteadyLatency : 200 + spread(15); }
+  // Now and then a flag lands long after those that were stored later.
+  Time flag_latency() { return one_call_in(512) ? spread(1) << 20 : link_latency(); }
   Time local_latency() { return spread(12); }
   // A factor on all delays of a kernel or of a warp, so that some stay far behind the others.
   uint32_t pace() { return spread(4); }

@@ -189,7 +189,7 @@ void store_flags(uint64_t flags, const uint64_t* values, uint32_t count, Site si
     }
     // Two stores to one word stay in order.
     Time& arrives_at = launch_of(lane).flag_arrivals[word];
-    arrives_at = std::max(arrives_at, machine->now + machine->chance.link_latency());
+    arrives_at = std::max(arrives_at, machine->now + machine->chance.flag_latency());
     schedule(arrives_at, write);
     lane.history = add_history(launch_of(lane), {{lane.history}, arrives_at});
   }

@@ -49,12 +49,22 @@ pub(super) fn attempt(
 
 /// Makes `calls` once, and then arranges for the last rank to stop at some point of their next run.
 fn plan_a_stop(fixture: &mut RankFixture, prepared: &mut Prepared, calls: &[Call], draw: u64) {
+    plan_a_stop_of(LONG_STOP, fixture, prepared, calls, draw);
+}
+
+fn plan_a_stop_of(
+    duration: Duration,
+    fixture: &mut RankFixture,
+    prepared: &mut Prepared,
+    calls: &[Call],
+    draw: u64,
+) {
     let (rank, simulation) = (fixture.rank, SimulatedRank::current().unwrap().simulation);
     let before = simulation.costs(rank.index()).turns;
     calls.iter().for_each(|&call| prepared.run_call(fixture, call));
     if rank.is_last() {
         let turns = simulation.costs(rank.index()).turns - before;
-        simulation.stop(rank.index(), draw % turns, LONG_STOP);
+        simulation.stop(rank.index(), draw % turns, duration);
     }
     rank.barrier();
 }
@@ -130,12 +140,10 @@ pub fn a_rank_is_lost_in_the_low_latency_protocol() {
     trials(TestConfig::SIMULATED.latency(), RANKS, 16, config, lose_a_rank);
 }
 
-/// A rank that waits between its slices must still send them all, or it would seem to be missing.
-pub fn a_rank_is_lost_between_the_slices_of_a_combine() {
-    let step = Step::in_slices();
+fn lose_a_rank_in_a_combine(count: usize, step: &Step) {
     let config = |rank: Rank| rank.config(step.tokens[0], step.hidden, step.topk).timeout(TIMEOUT);
-    trials(TestConfig::SIMULATED.latency(), RANKS, 4, config, |_, fixture, draw| {
-        let (rank, mut prepared) = (fixture.rank, Prepared::new(fixture, &step));
+    trials(TestConfig::SIMULATED.latency(), RANKS, count, config, |_, fixture, draw| {
+        let (rank, mut prepared) = (fixture.rank, Prepared::new(fixture, step));
         prepared.run_call(fixture, Dispatch);
         plan_a_stop(fixture, &mut prepared, &[Combine], draw);
         let mut outcomes = iter::repeat_with(|| attempt(fixture, &mut prepared, Combine));
@@ -143,6 +151,37 @@ pub fn a_rank_is_lost_between_the_slices_of_a_combine() {
         if !rank.is_last() {
             assert_names_the_last(rank, &error);
         }
+    });
+}
+
+/// A rank that waits between its slices must still send them all, or it would seem to be missing.
+pub fn a_rank_is_lost_between_the_slices_of_a_combine() {
+    lose_a_rank_in_a_combine(4, &Step::in_slices());
+}
+
+/// Its combine offers all rows, and pushes none.
+fn offered_step() -> Step {
+    let (tokens, row_arenas) = (vec![12], vec![Arena::Shared]);
+    Step { tokens, hidden: 64, layout: LAYOUTS[0], row_arenas, ..Step::default() }
+}
+
+/// A rank that has only offers to send may set its flags first, and stop before it makes them.
+pub fn a_rank_is_lost_while_it_makes_offers() {
+    lose_a_rank_in_a_combine(32, &offered_step());
+}
+
+/// The stop outlasts the brief waits, but not the timeout. The others overwrite their rows as soon
+/// as their combine ends.
+pub fn offered_rows_outlast_a_reader_that_stops() {
+    trials(TestConfig::SIMULATED.latency(), RANKS, 32, config, |_, fixture, draw| {
+        let mut prepared = Prepared::new(fixture, &offered_step());
+        prepared.run_call(fixture, Dispatch);
+        plan_a_stop_of(TIMEOUT / 3, fixture, &mut prepared, &[Combine], draw);
+        prepared.poison_outputs(fixture);
+        prepared.enqueue(&mut fixture.buffer, Combine).unwrap();
+        fixture.buffer.copy(prepared.received.view(), prepared.expert_rows.view_mut()).unwrap();
+        fixture.buffer.synchronize().unwrap();
+        prepared.check(fixture, Combine);
     });
 }
 
