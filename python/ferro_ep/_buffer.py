@@ -334,13 +334,13 @@ class Buffer(Member):
             is_plain or not is_compiling()
         ):
             plan._check_unchanged(weighted)
-        needs_operator = False
+        needs_operator = traced = False
         if not (is_plain and type(rows) is Tensor):
             rows = local("rows", rows)
             matrix_shape("rows", rows)
-            needs_operator = must_be_operator(rows)
+            needs_operator, traced = must_be_operator(rows), is_traced(rows)
         needs_gradient = (weights is not None or rows.requires_grad) and is_grad_enabled()
-        if needs_gradient and not is_traced(rows) and _torch_compat.has_saved_tensor_hooks():
+        if needs_gradient and not traced and _torch_compat.has_saved_tensor_hooks():
             # A recomputation ends once the last tensor is saved, so saving first spares the call.
             return self._start_combine(_pending.in_order, rows, plan, weighted).finish()
         if needs_operator:
