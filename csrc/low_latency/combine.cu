@@ -39,7 +39,7 @@ __device__ __noinline__ void sum_with_extras(const Call& call, uint32_t tile, Ad
   Sums::template sum<true, true>(call, tile, addend, 0);
 }
 
-// What a kernel has code for. Each step down saves a call about half a microsecond.
+// What a kernel has code for. Each takes about half a microsecond less than the one before.
 enum class Features {
   All,
   Offers,  // no slices, biases or order of the ranks

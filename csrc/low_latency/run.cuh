@@ -30,7 +30,7 @@ FERRO_DEVICE uint32_t exchange_slices(const LowLatencyCtx& ctx, Work& work) {
   return received;
 }
 
-// Whether all ranks have soon sent, and agree.
+// Waits briefly. Returns whether all ranks have sent, and their call headers agree.
 template <class Work>
 FERRO_DEVICE bool wait_for_peers(const LowLatencyCtx& ctx, const Work& work) {
   const bool is_ready = ptx::opt_barrier(uint32_t(work.is_ready()));

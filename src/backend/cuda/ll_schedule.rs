@@ -118,8 +118,9 @@ fn of_combine(call: &Call, common: LowLatencySchedule) -> LowLatencySchedule {
 pub(super) enum ShortCombine {
     /// It may make offers.
     Offered,
+    /// It makes no offers.
     Small,
-    /// Each narrow tile of its output has a worker.
+    /// It is small, and each narrow tile of its output has a worker.
     Tiny,
 }
 
