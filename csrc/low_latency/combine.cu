@@ -78,7 +78,7 @@ struct LowLatencyCombine {
   FERRO_DEVICE bool is_receiver() const { return true; }
 
   FERRO_DEVICE uint32_t header_word(uint32_t i) const {
-    if (i < HEADER_FIELDS) return i == FIELD_PLAN ? summary.id : call.header.fields[i];
+    if (i < HEADER_FIELDS) return i == FIELD_PLAN ? summary.id : ctx.argument.header.fields[i];
     if (is_ready()) return 0;
     return i == HEADER_FIELDS       ? header.needed_rows
            : i == HEADER_FIELDS + 1 ? header.capacity_rows
@@ -251,7 +251,7 @@ struct LowLatencyCombine {
           remote_bytes += tile.bytes;
         }
         if (kFeatures == Features::All && (call.in_rank_order || call.biases[0])) {
-          sum_with_extras<Sums>(call, index, mine.addend, mine.rank);
+          sum_with_extras<Sums>(ctx.argument, index, mine.addend, mine.rank);
         } else {
           Sums::template sum<true>(call, index, mine.addend, 0);
         }
@@ -276,9 +276,12 @@ struct LowLatencyCombine {
   }
 };
 
+template <Features kFeatures>
+using Bf16Combine = LowLatencyCombine<PlainSums<Scalar::Bf16>, kFeatures>;
+
 // A combine with so few tokens that each narrow tile of the output can have a worker. The
 // blocks that have none end once they have sent, and leave their SMs to the next kernel.
-struct TinyCombine : LowLatencyCombine<PlainSums<Scalar::Bf16>, Features::Pushes> {
+struct TinyCombine : Bf16Combine<Features::Pushes> {
   FERRO_DEVICE TinyCombine(const Call& call, const LowLatencyCtx& ctx)
       : LowLatencyCombine{call, ctx} {}
 
@@ -299,11 +302,15 @@ struct TinyCombine : LowLatencyCombine<PlainSums<Scalar::Bf16>, Features::Pushes
   }
 };
 
-FERRO_LL_KERNEL(ll_combine_bf16, LowLatencyCombine<PlainSums<Scalar::Bf16>>)
-FERRO_LL_KERNEL(ll_combine_offered_bf16,
-                LowLatencyCombine<PlainSums<Scalar::Bf16>, Features::Offers>)
-FERRO_LL_KERNEL(ll_combine_small_bf16, LowLatencyCombine<PlainSums<Scalar::Bf16>, Features::Pushes>)
-FERRO_LL_KERNEL(ll_combine_tiny_bf16, TinyCombine)
+#define FERRO_GENERAL_AND_SPECIALIZED(name, ...)                                       \
+  FERRO_LL_KERNEL(name, __VA_ARGS__)                                                   \
+  FERRO_SPECIALIZED_LL_KERNEL(name##_compact, specialized_combine<false>, __VA_ARGS__) \
+  FERRO_SPECIALIZED_LL_KERNEL(name##_expert, specialized_combine<true>, __VA_ARGS__)
+
+FERRO_GENERAL_AND_SPECIALIZED(ll_combine_bf16, Bf16Combine<Features::All>)
+FERRO_GENERAL_AND_SPECIALIZED(ll_combine_offered_bf16, Bf16Combine<Features::Offers>)
+FERRO_GENERAL_AND_SPECIALIZED(ll_combine_small_bf16, Bf16Combine<Features::Pushes>)
+FERRO_GENERAL_AND_SPECIALIZED(ll_combine_tiny_bf16, TinyCombine)
 FERRO_LL_KERNEL(ll_combine_f16, LowLatencyCombine<PlainSums<Scalar::F16>>)
 FERRO_LL_KERNEL(ll_combine_f32, LowLatencyCombine<PlainSums<Scalar::F32>>)
 FERRO_LL_KERNEL(ll_combine_with_options, LowLatencyCombine<AnySums>)

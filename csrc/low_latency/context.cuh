@@ -43,10 +43,12 @@ FERRO_DEVICE T* workers_memory() {
 class LowLatencyCtx {
  public:
   const Call& call;
+  const Call& argument;  // of the kernel, which `call` may be a specialized copy of
 
   // Waits for the kernel before. It then starts the loads of the window's state, but waits for
   // none: the optimisation barriers at their uses let a warp start loading its rows first.
-  FERRO_DEVICE explicit LowLatencyCtx(const Call& call) : call(call) {
+  FERRO_DEVICE LowLatencyCtx(const Call& call, const Call& argument)
+      : call(call), argument(argument) {
     const uint64_t window = call.window + ptx::lane_dependent_zero();
     const WindowState& own = *at<WindowState>(window);
     const Control& state = own.control;
@@ -60,7 +62,7 @@ class LowLatencyCtx {
   }
 
   // For a block that has begun the call before.
-  FERRO_DEVICE LowLatencyCtx(const Call& call, uint64_t epoch) : LowLatencyCtx(call) {
+  FERRO_DEVICE LowLatencyCtx(const Call& call, uint64_t epoch) : LowLatencyCtx(call, call) {
     calls_before_ = epoch - 1;
   }
 
@@ -157,7 +159,7 @@ class EpochAdvance {
     // Only a split call writes this: an unsplit call that a graph replays may have the same index
     // as a split call in flight.
     if (!ctx.receives()) state.pending_calls[ctx.call.pending] = ctx.epoch() - 1;
-    if (follows_failure_) note_launch_after_failure(ctx.call);
+    if (follows_failure_) note_launch_after_failure(ctx.argument);
   }
 
  private:

@@ -60,7 +60,7 @@ class LowLatencyDispatch {
   FERRO_DEVICE bool has_part(uint32_t part) const { return part < call_.ll_schedule.parts; }
   FERRO_DEVICE bool is_receiver() const { return true; }
   FERRO_DEVICE uint32_t header_word(uint32_t i) const {
-    return i < HEADER_FIELDS ? call_.header.fields[i] : 0;
+    return i < HEADER_FIELDS ? ctx_.argument.header.fields[i] : 0;
   }
 
   // Lists and tokens are the work of different blocks. In one SM, each would wait for the other's
@@ -133,8 +133,8 @@ class LowLatencyDispatch {
     if (has_pulled && call_.masks_missing) remote::fence_system();
     const bool was_masked = has_pulled && is_masked_by_peers(call_);
     if (!call_.plan.expert_major) clear_unused_ids(fits ? groups : 0);
-    if (call_.plan.alignment != 1 && fits) pad(call_, ctx_.worker());
-    if (ballot(was_masked)) fail_as_masked(call_, ctx_.epoch());
+    if (call_.plan.alignment != 1 && fits) pad(ctx_.argument, ctx_.worker());
+    if (ballot(was_masked)) fail_as_masked(ctx_.argument, ctx_.epoch());
     return true;
   }
 
@@ -175,7 +175,7 @@ class LowLatencyDispatch {
     record_outcome(call_, {ctx_.epoch(), generation_, mask, totals[kTokens]}, rows, overflow,
                    totals + kFirstExpert);
     if (overflow && lane() == 0)
-      report(call_, ctx_.epoch(), Fault::Overflow, call_.rank, rows, capacity);
+      report(ctx_.argument, ctx_.epoch(), Fault::Overflow, call_.rank, rows, capacity);
   }
 
   // Each rank starts with its own list, so that they do not all pull from one source at a time.
@@ -270,8 +270,13 @@ class LowLatencyDispatch {
   Arrival arrival_{};  // of the worker's next job
 };
 
-FERRO_LL_KERNEL(ll_dispatch, LowLatencyDispatch<Encoding::Bytes>)
-FERRO_LL_KERNEL(ll_dispatch_fp8_bf16, LowLatencyDispatch<Encoding::Fp8, Scalar::Bf16>)
+#define FERRO_GENERAL_AND_SPECIALIZED(name, ...)                                     \
+  FERRO_LL_KERNEL(name, __VA_ARGS__)                                                 \
+  FERRO_SPECIALIZED_LL_KERNEL(name##_pull, specialized_dispatch<false>, __VA_ARGS__) \
+  FERRO_SPECIALIZED_LL_KERNEL(name##_push, specialized_dispatch<true>, __VA_ARGS__)
+
+FERRO_GENERAL_AND_SPECIALIZED(ll_dispatch, LowLatencyDispatch<Encoding::Bytes>)
+FERRO_GENERAL_AND_SPECIALIZED(ll_dispatch_fp8_bf16, LowLatencyDispatch<Encoding::Fp8, Scalar::Bf16>)
 FERRO_LL_KERNEL(ll_dispatch_fp8_f16, LowLatencyDispatch<Encoding::Fp8, Scalar::F16>)
 FERRO_LL_KERNEL(ll_dispatch_fp8_f32, LowLatencyDispatch<Encoding::Fp8, Scalar::F32>)
 FERRO_LL_KERNEL(ll_dispatch_microscaled, LowLatencyDispatch<Encoding::Microscaled>)

@@ -41,7 +41,9 @@ class TokenFragment {
 
   FERRO_DEVICE void store_scales(uint64_t to) const {
     if (call_.scale_unit != 4) {
-      if (has_word(0)) store_narrow_scales(call_, to, word_, words_[0], words_[1]);
+      const NarrowScales row{to, call_.row_scales.column_stride, call_.scale_unit,
+                             field(call_, FIELD_SCALE_BYTES)};
+      if (has_word(0)) store_narrow_scales(row, word_, words_[0], words_[1]);
       return;
     }
 #pragma unroll
@@ -54,15 +56,20 @@ class TokenFragment {
  private:
   static constexpr uint32_t kVectors = 14, kWords = 2;
 
-  static __device__ __noinline__ void store_narrow_scales(const Call& call, uint64_t to,
-                                                          uint32_t word, uint32_t first,
-                                                          uint32_t second) {
-    const uint32_t pairs = call.scale_unit == 2;
+  // A row of scales whose units are one or two bytes.
+  struct NarrowScales {
+    uint64_t address, stride;
+    uint32_t unit, bytes;
+  };
+
+  static __device__ __noinline__ void store_narrow_scales(NarrowScales row, uint32_t word,
+                                                          uint32_t first, uint32_t second) {
+    const uint32_t pairs = row.unit == 2;
 #pragma unroll 1
     for (uint32_t i = 0; i < 4 * kWords; ++i) {
       const uint32_t byte = (word + i / 4 * 32) * 4 + i % 4;
-      if (byte >= field(call, FIELD_SCALE_BYTES)) break;
-      *at<uint8_t>(to + (byte >> pairs) * call.row_scales.column_stride + (byte & pairs)) =
+      if (byte >= row.bytes) break;
+      *at<uint8_t>(row.address + (byte >> pairs) * row.stride + (byte & pairs)) =
           (i < 4 ? first : second) >> i % 4 * 8;
     }
   }

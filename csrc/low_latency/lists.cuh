@@ -192,7 +192,7 @@ class ListWriter {
     if (bad == kNone || !reports) return;
     bool is_later = false;
     each_lane(bad, [&](uint32_t slot) { is_later |= is_bad(slot); });
-    if (!ballot(is_later) && lane() == 0) report_bad_slot(call_, ctx_.epoch(), bad);
+    if (!ballot(is_later) && lane() == 0) report_bad_slot(ctx_.argument, ctx_.epoch(), bad);
   }
 
   // The last threads go first, since the first workers still write their slots.

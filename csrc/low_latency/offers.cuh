@@ -75,7 +75,7 @@ FERRO_DEVICE bool wait_briefly_until_closed(const LowLatencyCtx& ctx) {
 // waits to hear the same. That takes no fence: it publishes nothing, and the loads have returned,
 // as their sums are made.
 FERRO_DEVICE void close_offers(const LowLatencyCtx& ctx) {
-  const Call& call = ctx.call;
+  const Call& call = ctx.argument;
   const uint32_t last = gridDim.x - 1;
   if (!ballot(lane() == 0 && atomicInc(&control(call).departures, last) == last)) return;
   each_lane(call.ranks, [&](uint32_t rank) {

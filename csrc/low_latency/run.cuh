@@ -5,6 +5,7 @@
 // after a function that is not inlined, so the fast path never goes on after one.
 #pragma once
 #include "low_latency/slow_path.cuh"
+#include "low_latency/specialized.cuh"
 
 namespace ferro_ep {
 
@@ -58,8 +59,8 @@ FERRO_DEVICE bool wait_for_peers(const LowLatencyCtx& ctx, const Work& work) {
 // If peers may offer rows:
 //   withdraw_offers()       `send` then pushes just the offered rows, and `finish` pulls nothing
 template <class Work>
-FERRO_DEVICE void run_low_latency(const Call& call) {
-  LowLatencyCtx ctx(call);
+FERRO_DEVICE void run_low_latency(const Call& call, const Call& argument) {
+  LowLatencyCtx ctx(call, argument);
   Work work{call, ctx};
   const auto count_bytes = [&] {
     add_lanes_to(counters(call).remote_bytes, work.remote_bytes);
@@ -68,7 +69,7 @@ FERRO_DEVICE void run_low_latency(const Call& call) {
   if (call.masks_missing) ctx.enter();
 
   if (!send_part(ctx, work, blockIdx.x, call.ll_schedule.slice_tiles))
-    return refuse<Work>(call, ctx.epoch());
+    return refuse<Work>(argument, ctx.epoch());
   const EpochAdvance advance(ctx);
   // The kernel's end waits for its atomics, so what is known is counted now.
   count_bytes();
@@ -78,12 +79,15 @@ FERRO_DEVICE void run_low_latency(const Call& call) {
     Range tiles{0, call.ll_schedule.tiles};
     if constexpr (Work::kHasSlices) tiles.first = exchange_slices(ctx, work), count_bytes();
     if (!wait_for_peers(ctx, work) || !work.finish(tiles))
-      return finish_slowly<Work>(call, ctx.epoch(), tiles, advance);
+      return finish_slowly<Work>(argument, ctx.epoch(), tiles, advance);
   }
   advance.complete(ctx);
 }
 
 #define FERRO_LL_KERNEL(name, ...) \
-  FERRO_KERNEL(name, MAX_WARPS * 32) { run_low_latency<__VA_ARGS__>(call); }
+  FERRO_KERNEL(name, MAX_WARPS * 32) { run_low_latency<__VA_ARGS__>(call, call); }
+
+#define FERRO_SPECIALIZED_LL_KERNEL(name, specialized, ...) \
+  FERRO_KERNEL(name, MAX_WARPS * 32) { run_low_latency<__VA_ARGS__>(specialized(call), call); }
 
 }  // namespace ferro_ep

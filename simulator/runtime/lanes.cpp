@@ -14,7 +14,7 @@ namespace {
 using boost::context::detail::transfer_t;
 
 // The odd size spreads the stacks over the cache's sets.
-constexpr size_t kStackBytes = (8 << 10) - 64;
+constexpr size_t kStackBytes = (9 << 10) - 64;
 // Stacks have no guard pages, of which a process can have too few. Instead a kernel must leave so
 // much to the runtime whenever it waits, and the Makefile bounds each frame.
 constexpr size_t kSpareStackBytes = 3 << 10;

@@ -2,7 +2,7 @@
 
 use std::ffi::CString;
 
-use super::ll_schedule::ShortCombine;
+use super::ll_kernels::LowLatencyKernels;
 use super::replicas::ReplicaKernels;
 use crate::error::Result;
 use crate::kernel_args::{self, Call, Quantize, Scalar};
@@ -19,13 +19,10 @@ macro_rules! fatbin {
     }};
 }
 
-/// Kernels for bf16, f16 and f32.
-type ByFloat = [Kernel; 3];
-
 pub(super) struct Kernels {
     pub(super) route: Kernel,
-    pub(super) throughput: Protocol,
-    pub(super) low_latency: Protocol,
+    pub(super) throughput: ThroughputKernels,
+    pub(super) low_latency: LowLatencyKernels,
     pub(super) await_rows: Kernel,
     pub(super) combine_backward: Kernel,
     pub(super) send_weights: Kernel,
@@ -35,16 +32,14 @@ pub(super) struct Kernels {
     pub(super) replicas: ReplicaKernels,
 }
 
-/// The kernels that each protocol has.
-pub(super) struct Protocol {
+/// The throughput protocol's dispatches and combines.
+pub(super) struct ThroughputKernels {
     dispatch: Kernel,
-    to_fp8: ByFloat,
-    microscale: Kernel,
-    combine: ByFloat,
-    /// One for each [`ShortCombine`].
-    short_combines: Option<[Kernel; 3]>,
-    /// For addends that travel as FP8, and in the low-latency protocol for row counters too.
-    combine_with_options: Kernel,
+    dispatch_quantized: Kernel,
+    combine_bf16: Kernel,
+    combine_f16: Kernel,
+    combine_f32: Kernel,
+    combine_fp8: Kernel,
 }
 
 impl Kernels {
@@ -72,36 +67,22 @@ impl Kernels {
 
         let (dispatch, combine) =
             (module(fatbin!("throughput_dispatch"))?, module(fatbin!("throughput_combine"))?);
-        let quantize = with_copy_method(&dispatch, "dispatch_quantized")?;
-        let throughput = Protocol {
+        let throughput = ThroughputKernels {
             dispatch: with_copy_method(&dispatch, "dispatch")?,
-            to_fp8: [quantize.clone(), quantize.clone(), quantize.clone()],
-            microscale: quantize,
-            short_combines: None,
-            combine_with_options: kernel(&combine, "combine_fp8")?.overlapping()?,
-            combine: by_float(|float| with_copy_method(&combine, &format!("combine_{float}")))?,
+            dispatch_quantized: with_copy_method(&dispatch, "dispatch_quantized")?,
+            combine_bf16: with_copy_method(&combine, "combine_bf16")?,
+            combine_f16: with_copy_method(&combine, "combine_f16")?,
+            combine_f32: with_copy_method(&combine, "combine_f32")?,
+            combine_fp8: kernel(&combine, "combine_fp8")?.overlapping()?,
         };
         let await_rows = sized(&combine, "await_rows", 0)?;
         let combine_backward = with_copy_method(&dispatch, "combine_backward")?;
 
-        let dispatch = module(fatbin!("low_latency_dispatch"))?;
-        let combine = module(fatbin!("low_latency_combine"))?;
-        let low_latency = Protocol {
-            dispatch: kernel(&dispatch, "ll_dispatch")?.overlapping()?,
-            microscale: kernel(&dispatch, "ll_dispatch_microscaled")?.overlapping()?,
-            short_combines: Some([
-                kernel(&combine, "ll_combine_offered_bf16")?.overlapping()?,
-                kernel(&combine, "ll_combine_small_bf16")?.overlapping()?,
-                kernel(&combine, "ll_combine_tiny_bf16")?.overlapping()?,
-            ]),
-            combine_with_options: kernel(&combine, "ll_combine_with_options")?.overlapping()?,
-            to_fp8: by_float(|float| {
-                kernel(&dispatch, &format!("ll_dispatch_fp8_{float}"))?.overlapping()
-            })?,
-            combine: by_float(|float| {
-                kernel(&combine, &format!("ll_combine_{float}"))?.overlapping()
-            })?,
-        };
+        let low_latency = LowLatencyKernels::load(
+            &module(fatbin!("low_latency_dispatch"))?,
+            &module(fatbin!("low_latency_combine"))?,
+            |module, name| kernel(module, name)?.overlapping(),
+        )?;
 
         let internode = module(fatbin!("internode_run"))?;
         let weights = module(fatbin!("throughput_weights"))?;
@@ -149,36 +130,19 @@ pub(super) fn load_probe(device: &Device) -> Result<Kernel> {
     Module::load(device, fatbin!("probe_links"))?.kernel(c"ferro_ep_probe_link", 0)
 }
 
-fn by_float(load: impl Fn(&str) -> Result<Kernel>) -> Result<ByFloat> {
-    Ok([load("bf16")?, load("f16")?, load("f32")?])
-}
-
-fn for_scalar([bf16, f16, f32]: &ByFloat, scalar: Scalar) -> &Kernel {
-    match scalar {
-        Scalar::Bf16 => bf16,
-        Scalar::F16 => f16,
-        Scalar::F32 => f32,
-    }
-}
-
-impl Protocol {
+impl ThroughputKernels {
     pub(super) fn dispatch(&self, call: &Call) -> &Kernel {
-        match call.quantize {
-            Quantize::Off => &self.dispatch,
-            Quantize::F32 | Quantize::PowerOfTwo | Quantize::Ue8m0 => {
-                for_scalar(&self.to_fp8, call.scalar)
-            }
-            Quantize::Mxfp8 | Quantize::Nvfp4 => &self.microscale,
-        }
+        if call.quantize == Quantize::Off { &self.dispatch } else { &self.dispatch_quantized }
     }
 
     pub(super) fn combine(&self, call: &Call) -> &Kernel {
-        if call.travels_as_fp8() || (call.is_low_latency() && call.row_counters.address != 0) {
-            return &self.combine_with_options;
+        if call.travels_as_fp8() {
+            return &self.combine_fp8;
         }
-        match (&self.short_combines, ShortCombine::of(call, &call.ll_schedule)) {
-            (Some(kernels), Some(short)) => &kernels[short as usize],
-            _ => for_scalar(&self.combine, call.scalar),
+        match call.scalar {
+            Scalar::Bf16 => &self.combine_bf16,
+            Scalar::F16 => &self.combine_f16,
+            Scalar::F32 => &self.combine_f32,
         }
     }
 }

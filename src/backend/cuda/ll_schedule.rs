@@ -95,8 +95,7 @@ fn of_combine(call: &Call, common: LowLatencySchedule) -> LowLatencySchedule {
     }
     // Slices and offers add waits. A send phase of its own has none, and a rank that waits for a
     // missing one could itself be masked.
-    let is_unsplit = call.phases == kernel_args::PHASE_SEND | kernel_args::PHASE_RECV;
-    let may_wait = is_unsplit && call.masks_missing == 0;
+    let may_wait = is_unsplit_and_unmasked(call);
     let presums =
         call.plan.expert_major != 0 && call.header.field(kernel_args::FIELD_UNSUMMED) == 0;
     let most_unoffered = if presums { MOST_PRESUMMED_TOKENS } else { MOST_PUSHED_TOKENS };
@@ -111,6 +110,10 @@ fn of_combine(call: &Call, common: LowLatencySchedule) -> LowLatencySchedule {
         discards: (pushes && bytes >= DISCARDED_BYTES && !call.travels_as_fp8()).into(),
         ..tiled(common, common.workers, tiles, tiles.div_ceil(slices))
     }
+}
+
+pub(super) fn is_unsplit_and_unmasked(call: &Call) -> bool {
+    call.phases == kernel_args::PHASE_SEND | kernel_args::PHASE_RECV && call.masks_missing == 0
 }
 
 /// The combines that have a kernel with less code to fetch. All send plain bf16 rows in one slice.

@@ -2,6 +2,7 @@
 
 mod grid;
 mod kernels;
+mod ll_kernels;
 mod ll_schedule;
 mod probe;
 mod queue;
@@ -97,21 +98,25 @@ impl Cuda {
         self.launches += 1;
         let mut call = Call { reports: status.reports_address(), launch: self.launches, ..*call };
         let (kernels, budget) = (&self.kernels, self.budget);
-        let (protocol, grid): (_, fn(_, &mut _) -> _) = match call.is_low_latency() {
-            false => (&kernels.throughput, Budget::pipeline),
-            true => (&kernels.low_latency, Budget::low_latency),
-        };
         let collect = (&kernels.collect_weights, budget.slots(&call));
         let replica_step = kernels.replicas.for_step(&call, budget);
         let launches: &[(&Kernel, Grid)] = match call.operation {
             _ if replica_step.is_some() => replica_step.as_slice(),
             _ if call.internode.domains > 1 => &[(&kernels.internode, budget.pipeline(&mut call))],
             Operation::Route => &[(&kernels.route, budget.routing(&call))],
-            Operation::Dispatch => &[(protocol.dispatch(&call), grid(budget, &mut call))],
+            Operation::Dispatch if call.is_low_latency() => {
+                let grid = budget.low_latency(&mut call);
+                &[(kernels.low_latency.dispatch(&call), grid)]
+            }
+            Operation::Combine if call.is_low_latency() => {
+                let grid = budget.low_latency(&mut call);
+                &[(kernels.low_latency.combine(&call), grid)]
+            }
+            Operation::Dispatch => {
+                &[(kernels.throughput.dispatch(&call), budget.pipeline(&mut call))]
+            }
             Operation::Combine => {
-                // The kernel depends on the schedule, which this gives the call.
-                let grid = grid(budget, &mut call);
-                &[(protocol.combine(&call), grid)]
+                &[(kernels.throughput.combine(&call), budget.pipeline(&mut call))]
             }
             Operation::CombineBackward => {
                 &[(&kernels.combine_backward, budget.pipeline(&mut call)), collect]

@@ -297,6 +297,36 @@ pub fn a_tiny_combine_gives_the_same_sums(rank: Rank) {
     });
 }
 
+/// A whole call takes a specialized kernel. A split call takes the general one, and so does a sum with
+/// any one option.
+pub fn specialized_and_general_kernels_agree(rank: Rank) {
+    let fp8 = Payload::Quantized { format: ScaleFormat::F32, to: Strides::Dense };
+    rank.with_default(|fixture| {
+        for (tokens, payload) in [(vec![2, 40], Payload::Floats), (vec![40, 2], fp8)] {
+            let compact = Step { tokens, payload, ..Step::default() };
+            let expert = Step { layout: EXPERT_MAJOR, ..compact.clone() };
+            for step in [&compact, &expert] {
+                let mut prepared = Prepared::new(fixture, step);
+                for call in [Call::Dispatch, Call::Combine] {
+                    prepared.run_call(fixture, call);
+                    prepared.poison_outputs(fixture);
+                    let outcome = fixture.run_collective(|buffer| {
+                        let pending = prepared.start(buffer, call)?;
+                        buffer.finish(pending)
+                    });
+                    outcome.unwrap();
+                    prepared.check(fixture, call);
+                }
+            }
+            Step { unsummed: true, ..expert.clone() }.run(fixture);
+            Step { weighting: Weighting::OfCall, ..expert }.run(fixture);
+            // Sums of noise are exact in f32, and so do not show their order.
+            Step { in_rank_order: true, values: Values::Specials, ..compact.clone() }.run(fixture);
+            Step { biases: 1, ..compact }.run(fixture);
+        }
+    });
+}
+
 pub fn padding_is_left_alone_on_request(rank: Rank) {
     rank.with(rank.config(9, 272, 4), |fixture| {
         let payload = Payload::Quantized { format: ScaleFormat::F32, to: Strides::Dense };
@@ -356,9 +386,10 @@ pub fn offered_rows_outlast_their_readers(rank: Rank) {
 
 pub fn a_combine_in_slices(rank: Rank) {
     let row_arenas = vec![Arena::Ordinary];
-    let compact = Step { biases: 1, in_rank_order: true, row_arenas, ..Step::in_slices() };
+    let compact = Step { row_arenas, ..Step::in_slices() };
+    let with_options = Step { biases: 1, in_rank_order: true, ..compact.clone() };
     rank.with(rank.config(compact.tokens[0], compact.hidden, compact.topk), |fixture| {
-        for step in [&compact, &Step { layout: EXPERT_MAJOR, ..Step::in_slices() }] {
+        for step in [&compact, &with_options, &Step { layout: EXPERT_MAJOR, ..Step::in_slices() }] {
             let mut prepared = Prepared::new(fixture, step);
             prepared.run_call(fixture, Call::Dispatch);
             // The second time, the others stop waiting between their slices.
