@@ -49,7 +49,8 @@ impl Buffer {
             if sum.weights.is_none() {
                 return Err(Error::invalid("the sum has ids but no weights", "give it both"));
             }
-            self.set_ids(&mut call, topk_idx)?;
+            call.ids_kind = self.check_ids(topk_idx, [tokens, plan.raw.topk as usize])?;
+            call.ids = topk_idx.address;
         }
         let ([first, second], counters) = (sum.biases, sum.row_counters.map(|it| it.counters));
         let inputs = [Some(sum.rows), sum.weights, sum.topk_idx, first, second, counters];
@@ -162,6 +163,13 @@ impl Buffer {
         plan: &Plan,
         routing: Routing<'_>,
     ) -> Result<kernel_args::Call> {
+        let ids_kind = self.check_routing(plan, routing)?;
+        let mut call = self.call(Operation::Route, plan, routing.topk_idx.rows)?;
+        set_routing(&mut call, routing, ids_kind);
+        Ok(call)
+    }
+
+    pub(super) fn check_routing(&self, plan: &Plan, routing: Routing<'_>) -> Result<IdsKind> {
         let Routing { topk_idx, weights } = routing;
         let shape = [topk_idx.rows, plan.raw.topk as usize];
         if topk_idx.rows > plan.max_tokens {
@@ -170,21 +178,18 @@ impl Buffer {
                 "split the batch, or raise max_tokens in the config and the plan",
             ));
         }
-        let mut call = self.call(Operation::Route, plan, topk_idx.rows)?;
-        self.set_ids(&mut call, &topk_idx)?;
+        let ids_kind = self.check_ids(&topk_idx, shape)?;
         if let Some(weights) = &weights {
             self.check_weights("the weights", weights, shape)?;
         }
-        call.weights = address(weights);
-        Ok(call)
+        Ok(ids_kind)
     }
 
-    fn set_ids(&self, call: &mut kernel_args::Call, topk_idx: &View<'_>) -> Result<()> {
-        call.ids_kind = ids_kind_of(topk_idx)?;
-        has_shape("topk_idx", topk_idx, [call.header.tokens as usize, call.plan.topk as usize])?;
+    fn check_ids(&self, topk_idx: &View<'_>, shape: [usize; 2]) -> Result<IdsKind> {
+        let ids_kind = ids_kind_of(topk_idx)?;
+        has_shape("topk_idx", topk_idx, shape)?;
         self.check_dense("topk_idx", topk_idx)?;
-        call.ids = topk_idx.address;
-        Ok(())
+        Ok(ids_kind)
     }
 
     pub(super) fn dispatch_call(
@@ -265,6 +270,12 @@ impl Buffer {
             ..Default::default()
         }
     }
+}
+
+/// `ids_kind` is what [`Buffer::check_routing`] returned for this routing.
+pub(super) fn set_routing(call: &mut kernel_args::Call, routing: Routing<'_>, ids_kind: IdsKind) {
+    (call.ids, call.ids_kind) = (routing.topk_idx.address, ids_kind);
+    call.weights = address(routing.weights);
 }
 
 pub(super) fn routed_tokens(plan: &Plan) -> Result<usize> {

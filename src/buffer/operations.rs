@@ -38,9 +38,9 @@ impl Buffer {
         let _range = Range::new(c"ferro_ep::start_dispatch");
         let (input, output) = (input.into(), output.into());
         let uses = SliceUses::of(&routing).and(&input).and(&output);
-        let rest =
+        let index =
             uses.record_after(|| self.submit_dispatch(plan, routing, input, output, SEND))?;
-        self.pending(rest, uses)
+        self.pending(index, uses)
     }
 
     /// Routes `plan` and moves no rows. With [`counts`](Self::counts) and
@@ -88,8 +88,8 @@ impl Buffer {
         let _range = Range::new(c"ferro_ep::combine");
         let sum: Sum<'_> = sum.into();
         let uses = SliceUses::of(&sum).and(&output);
-        let call = self.combine_call(plan, sum, output)?;
-        uses.record_after(|| self.submit_combine(plan, call, SEND_RECV))?;
+        let mut call = self.combine_call(plan, sum, output)?;
+        uses.record_after(|| self.submit_combine(plan, &mut call, SEND_RECV))?;
         self.settle()
     }
 
@@ -103,9 +103,9 @@ impl Buffer {
         let _range = Range::new(c"ferro_ep::start_combine");
         let sum = sum.into();
         let uses = SliceUses::of(&sum).and(&output);
-        let call = self.combine_call(plan, sum, output)?;
-        let rest = uses.record_after(|| self.submit_combine(plan, call, SEND))?;
-        self.pending(rest, uses)
+        let mut call = self.combine_call(plan, sum, output)?;
+        let index = uses.record_after(|| self.submit_combine(plan, &mut call, SEND))?;
+        self.pending(index, uses)
     }
 
     /// The backward pass of a combine of `rows` with the plan's weights, in one pass.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 
 use super::Buffer;
+use super::calls::set_routing;
 use super::carrier::Carrier;
 use super::profiler::Range;
 use crate::api::arguments::{Input, Output, Routing};
@@ -34,7 +35,8 @@ const PENDING: usize = kernel_args::LL_MAX_PENDING as usize;
 pub struct Pending<'a> {
     buffer: u64,
     generation: u32,
-    rest: Option<kernel_args::Call>,
+    /// Its index among the buffer's unfinished calls, unless the send phase did all the work.
+    index: Option<usize>,
     /// Slices of this stream may be among the call's tensors.
     stream: Option<Arc<CudaStream>>,
     uses: SliceUses<'a>,
@@ -95,9 +97,9 @@ impl Buffer {
             ));
         }
         self.check_not_poisoned()?;
-        if let Some(call) = &pending.rest {
+        if let Some(call) = pending.index.and_then(|index| self.split_calls.unfinished[index]) {
             // SAFETY: `pending` still borrows the checked views that the call was built from.
-            unsafe { self.launch(call) }?;
+            unsafe { self.launch(&call) }?;
             self.split_calls.unfinished[call.pending as usize] = None;
             pending.uses.record_after(|| self.executor.precede(pending.stream.as_deref()))?;
         }
@@ -106,14 +108,14 @@ impl Buffer {
 
     pub(super) fn pending<'a>(
         &self,
-        rest: Option<kernel_args::Call>,
+        index: Option<usize>,
         uses: SliceUses<'a>,
     ) -> Result<Pending<'a>> {
         self.check_not_poisoned()?;
         Ok(Pending {
             buffer: self.id,
             generation: self.split_calls.generation,
-            rest,
+            index,
             stream: self.executor.stream_owner(),
             uses,
             tensors: PhantomData,
@@ -121,7 +123,7 @@ impl Buffer {
     }
 
     /// Routes and dispatches: in one kernel if the low-latency protocol can serve the call, and else
-    /// in two of the throughput protocol. Returns the receive phase, if that is still to come.
+    /// in two of the throughput protocol. Returns the call's index if it is unfinished.
     pub(super) fn submit_dispatch(
         &mut self,
         plan: &mut Plan,
@@ -129,20 +131,20 @@ impl Buffer {
         input: Input<'_>,
         output: Output<'_>,
         phases: kernel_args::Phase,
-    ) -> Result<Option<kernel_args::Call>> {
+    ) -> Result<Option<usize>> {
         let tokens = routing.topk_idx.rows;
-        let route = self.route_call(plan, routing)?;
-        let dispatch = self.dispatch_call(plan, tokens, input, output)?;
+        let ids_kind = self.check_routing(plan, routing)?;
+        let mut dispatch = self.dispatch_call(plan, tokens, input, output)?;
         if !self.takes_low_latency(&dispatch) {
             let is_joined = self.carrier.is_none().into();
+            let route = self.route_call(plan, routing)?;
             self.submit_route(plan, &kernel_args::Call { is_joined, ..route })?;
             return self.submit(&kernel_args::Call { is_joined, ..dispatch }).map(|()| None);
         }
-        let kernel_args::Call { ids, ids_kind, weights, .. } = route;
-        let rest = self
-            .submit_low_latency(kernel_args::Call { ids, ids_kind, weights, ..dispatch }, phases)?;
+        set_routing(&mut dispatch, routing, ids_kind);
+        let index = self.submit_low_latency(&mut dispatch, phases)?;
         self.note_routed(plan, tokens);
-        Ok(rest)
+        Ok(index)
     }
 
     /// Combines in the low-latency protocol if that can serve the call, and else in the throughput
@@ -150,12 +152,12 @@ impl Buffer {
     pub(super) fn submit_combine(
         &mut self,
         plan: &Plan,
-        call: kernel_args::Call,
+        call: &mut kernel_args::Call,
         phases: kernel_args::Phase,
-    ) -> Result<Option<kernel_args::Call>> {
+    ) -> Result<Option<usize>> {
         const NO_OVERLAP: &str = "a combine waits for all its rows before it sends any, because only \
             the low-latency protocol within one NVLink domain sends them as they are produced";
-        let is_low_latency = self.takes_low_latency(&call);
+        let is_low_latency = self.takes_low_latency(call);
         let overlaps = is_low_latency && self.carrier.is_none();
         if call.row_counters.address != 0 && !overlaps && self.backend() == Backend::Cuda {
             self.warn_once(NO_OVERLAP);
@@ -163,7 +165,7 @@ impl Buffer {
         if is_low_latency {
             self.submit_low_latency(call, phases)
         } else {
-            self.submit_planned(plan, &call).map(|()| None)
+            self.submit_planned(plan, call).map(|()| None)
         }
     }
 
@@ -228,7 +230,8 @@ impl Buffer {
                 "finish that first, or regroup to abandon it",
             ));
         }
-        let call = self.framed(*call);
+        let mut call = *call;
+        self.frame(&mut call);
         self.last_mode = Some(Mode::Throughput);
         // SAFETY: the call was built from checked views, whose contracts cover its run.
         unsafe { self.launch(&call) }
@@ -236,9 +239,9 @@ impl Buffer {
 
     fn submit_low_latency(
         &mut self,
-        call: kernel_args::Call,
+        call: &mut kernel_args::Call,
         phases: kernel_args::Phase,
-    ) -> Result<Option<kernel_args::Call>> {
+    ) -> Result<Option<usize>> {
         let index = self.split_calls.next;
         if self.split_calls.unfinished[index].is_some() {
             return Err(Error::invalid(
@@ -246,18 +249,21 @@ impl Buffer {
                 "finish it first, since only two calls can be under way, or regroup to abandon it",
             ));
         }
-        let mut call = self.framed(kernel_args::Call { phases, pending: index as u32, ..call });
-        if phases == SEND && !self.can_split(&call) {
+        (call.phases, call.pending) = (phases, index as u32);
+        self.frame(call);
+        if phases == SEND && !self.can_split(call) {
             call.phases = SEND_RECV;
         }
         self.last_mode = Some(Mode::Latency);
         // SAFETY: the call was built from checked views, whose contracts cover its run.
-        unsafe { self.launch(&call) }?;
-        let rest = (call.phases == SEND)
-            .then_some(kernel_args::Call { phases: kernel_args::PHASE_RECV, ..call });
+        unsafe { self.launch(call) }?;
         self.split_calls.next = (index + 1) % PENDING;
-        self.split_calls.unfinished[index] = rest;
-        Ok(rest)
+        if call.phases != SEND {
+            return Ok(None);
+        }
+        self.split_calls.unfinished[index] =
+            Some(kernel_args::Call { phases: kernel_args::PHASE_RECV, ..*call });
+        Ok(Some(index))
     }
 
     /// Across domains, calls that overlap need the further mailboxes of latency mode, and a
@@ -279,12 +285,11 @@ impl Buffer {
     }
 
     /// Adds what a call needs to reach other domains through the proxy.
-    pub(super) fn framed(&self, mut call: kernel_args::Call) -> kernel_args::Call {
+    pub(super) fn frame(&self, call: &mut kernel_args::Call) {
         if let Some(Carrier::Proxy(over_proxy)) = &self.carrier {
-            over_proxy.mailboxes.frame(&mut call);
+            over_proxy.mailboxes.frame(call);
             call.proxy = over_proxy.proxy.reference();
         }
-        call
     }
 
     /// # Safety
