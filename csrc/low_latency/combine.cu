@@ -302,10 +302,9 @@ struct TinyCombine : Bf16Combine<Features::Pushes> {
   }
 };
 
-#define FERRO_GENERAL_AND_SPECIALIZED(name, ...)                                       \
-  FERRO_LL_KERNEL(name, __VA_ARGS__)                                                   \
-  FERRO_SPECIALIZED_LL_KERNEL(name##_compact, specialized_combine<false>, __VA_ARGS__) \
-  FERRO_SPECIALIZED_LL_KERNEL(name##_expert, specialized_combine<true>, __VA_ARGS__)
+#define FERRO_GENERAL_AND_SPECIALIZED(name, ...) \
+  FERRO_LL_KERNEL(name, __VA_ARGS__)             \
+  FERRO_SPECIALIZED_LL_KERNELS(name, specialized_combine, __VA_ARGS__)
 
 FERRO_GENERAL_AND_SPECIALIZED(ll_combine_bf16, Bf16Combine<Features::All>)
 FERRO_GENERAL_AND_SPECIALIZED(ll_combine_offered_bf16, Bf16Combine<Features::Offers>)

@@ -270,10 +270,10 @@ class LowLatencyDispatch {
   Arrival arrival_{};  // of the worker's next job
 };
 
-#define FERRO_GENERAL_AND_SPECIALIZED(name, ...)                                     \
-  FERRO_LL_KERNEL(name, __VA_ARGS__)                                                 \
-  FERRO_SPECIALIZED_LL_KERNEL(name##_pull, specialized_dispatch<false>, __VA_ARGS__) \
-  FERRO_SPECIALIZED_LL_KERNEL(name##_push, specialized_dispatch<true>, __VA_ARGS__)
+#define FERRO_GENERAL_AND_SPECIALIZED(name, ...)                                      \
+  FERRO_LL_KERNEL(name, __VA_ARGS__)                                                  \
+  FERRO_SPECIALIZED_LL_KERNELS(name##_pull, specialized_dispatch<false>, __VA_ARGS__) \
+  FERRO_SPECIALIZED_LL_KERNELS(name##_push, specialized_dispatch<true>, __VA_ARGS__)
 
 FERRO_GENERAL_AND_SPECIALIZED(ll_dispatch, LowLatencyDispatch<Encoding::Bytes>)
 FERRO_GENERAL_AND_SPECIALIZED(ll_dispatch_fp8_bf16, LowLatencyDispatch<Encoding::Fp8, Scalar::Bf16>)

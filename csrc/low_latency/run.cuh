@@ -87,7 +87,13 @@ FERRO_DEVICE void run_low_latency(const Call& call, const Call& argument) {
 #define FERRO_LL_KERNEL(name, ...) \
   FERRO_KERNEL(name, MAX_WARPS * 32) { run_low_latency<__VA_ARGS__>(call, call); }
 
-#define FERRO_SPECIALIZED_LL_KERNEL(name, specialized, ...) \
-  FERRO_KERNEL(name, MAX_WARPS * 32) { run_low_latency<__VA_ARGS__>(specialized(call), call); }
+// One for each layout.
+#define FERRO_SPECIALIZED_LL_KERNELS(name, specialized, ...)      \
+  FERRO_KERNEL(name##_compact, MAX_WARPS * 32) {                  \
+    run_low_latency<__VA_ARGS__>(specialized(call, false), call); \
+  }                                                               \
+  FERRO_KERNEL(name##_expert, MAX_WARPS * 32) {                   \
+    run_low_latency<__VA_ARGS__>(specialized(call, true), call);  \
+  }
 
 }  // namespace ferro_ep

@@ -8,25 +8,25 @@
 
 namespace ferro_ep {
 
-FERRO_DEVICE void fix_unsplit_and_unmasked(Call& call) {
+// The call is not split, and masks no rank.
+FERRO_DEVICE Call specialized(const Call& argument, bool is_expert_major) {
+  Call call = argument;
   call.phases = PHASE_SEND | PHASE_RECV;
   call.masks_missing = false;
+  call.plan.expert_major = is_expert_major;
+  return call;
 }
 
 template <bool kPushes>
-FERRO_DEVICE Call specialized_dispatch(const Call& argument) {
-  Call call = argument;
-  fix_unsplit_and_unmasked(call);
+FERRO_DEVICE Call specialized_dispatch(const Call& argument, bool is_expert_major) {
+  Call call = specialized(argument, is_expert_major);
   call.ll_schedule.pushes = kPushes;
   return call;
 }
 
 // The sum is the plan's own, with no options.
-template <bool kExpertMajor>
-FERRO_DEVICE Call specialized_combine(const Call& argument) {
-  Call call = argument;
-  fix_unsplit_and_unmasked(call);
-  call.plan.expert_major = kExpertMajor;
+FERRO_DEVICE Call specialized_combine(const Call& argument, bool is_expert_major) {
+  Call call = specialized(argument, is_expert_major);
   call.header.fields[FIELD_UNSUMMED] = false;
   call.in_rank_order = false;
   call.ids = call.weights = call.biases[0] = 0;

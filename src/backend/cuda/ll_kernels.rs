@@ -7,26 +7,43 @@ use crate::kernel_args::{Call, FIELD_UNSUMMED, Quantize, Scalar};
 use crate::sys::cuda::{Kernel, Module};
 
 pub(super) struct LowLatencyKernels {
-    dispatch: Family,
-    fp8_from_bf16: Family,
+    dispatch: Dispatches,
+    fp8_from_bf16: Dispatches,
     fp8_from_f16: Kernel,
     fp8_from_f32: Kernel,
     microscale: Kernel,
-    combine_bf16: Family,
-    offered_combine: Family,
-    small_combine: Family,
-    tiny_combine: Family,
+    combine_bf16: Combines,
+    offered_combine: Combines,
+    small_combine: Combines,
+    tiny_combine: Combines,
     combine_f16: Kernel,
     combine_f32: Kernel,
     /// For addends that travel as FP8, and for row counters.
     combine_with_options: Kernel,
 }
 
-/// A general kernel, and the two that `csrc/low_latency/specialized.cuh` makes of it.
-struct Family {
+/// A general kernel, and those that `csrc/low_latency/specialized.cuh` makes of it.
+struct Dispatches {
     general: Kernel,
-    /// For each value of that file's template argument.
-    specialized: [Kernel; 2],
+    pull: ByLayout,
+    push: ByLayout,
+}
+
+/// The same for a combine.
+struct Combines {
+    general: Kernel,
+    specialized: ByLayout,
+}
+
+struct ByLayout {
+    compact: Kernel,
+    expert: Kernel,
+}
+
+impl ByLayout {
+    fn of(&self, call: &Call) -> &Kernel {
+        if call.plan.expert_major == 0 { &self.compact } else { &self.expert }
+    }
 }
 
 impl LowLatencyKernels {
@@ -35,12 +52,20 @@ impl LowLatencyKernels {
         combine: &Module,
         kernel: impl Fn(&Module, &str) -> Result<Kernel>,
     ) -> Result<Self> {
-        let family = |module, name: &str, suffixes: [&str; 2]| -> Result<Family> {
-            let [first, second] = suffixes.map(|it| kernel(module, &format!("{name}_{it}")));
-            Ok(Family { general: kernel(module, name)?, specialized: [first?, second?] })
+        let by_layout = |module, name: &str| -> Result<_> {
+            let compact = kernel(module, &format!("{name}_compact"))?;
+            Ok(ByLayout { compact, expert: kernel(module, &format!("{name}_expert"))? })
         };
-        let dispatches = |name| family(dispatch, name, ["pull", "push"]);
-        let combines = |name| family(combine, name, ["compact", "expert"]);
+        let dispatches = |name| -> Result<_> {
+            Ok(Dispatches {
+                general: kernel(dispatch, name)?,
+                pull: by_layout(dispatch, &format!("{name}_pull"))?,
+                push: by_layout(dispatch, &format!("{name}_push"))?,
+            })
+        };
+        let combines = |name| -> Result<_> {
+            Ok(Combines { general: kernel(combine, name)?, specialized: by_layout(combine, name)? })
+        };
         Ok(Self {
             dispatch: dispatches("ll_dispatch")?,
             fp8_from_bf16: dispatches("ll_dispatch_fp8_bf16")?,
@@ -59,7 +84,7 @@ impl LowLatencyKernels {
 
     /// The call must have its schedule.
     pub(super) fn dispatch(&self, call: &Call) -> &Kernel {
-        let family = match call.quantize {
+        let kernels = match call.quantize {
             Quantize::Off => &self.dispatch,
             Quantize::F32 | Quantize::PowerOfTwo | Quantize::Ue8m0 => match call.scalar {
                 Scalar::Bf16 => &self.fp8_from_bf16,
@@ -69,9 +94,9 @@ impl LowLatencyKernels {
             Quantize::Mxfp8 | Quantize::Nvfp4 => return &self.microscale,
         };
         if !is_unsplit_and_unmasked(call) {
-            return &family.general;
+            return &kernels.general;
         }
-        &family.specialized[usize::from(call.ll_schedule.pushes != 0)]
+        if call.ll_schedule.pushes == 0 { kernels.pull.of(call) } else { kernels.push.of(call) }
     }
 
     /// The call must have its schedule.
@@ -79,7 +104,7 @@ impl LowLatencyKernels {
         if call.travels_as_fp8() || call.row_counters.address != 0 {
             return &self.combine_with_options;
         }
-        let family = match call.scalar {
+        let kernels = match call.scalar {
             Scalar::Bf16 => match ShortCombine::of(call, &call.ll_schedule) {
                 None => &self.combine_bf16,
                 Some(ShortCombine::Offered) => &self.offered_combine,
@@ -90,9 +115,9 @@ impl LowLatencyKernels {
             Scalar::F32 => return &self.combine_f32,
         };
         if !is_unsplit_and_unmasked(call) || !is_the_plans_own_sum(call) {
-            return &family.general;
+            return &kernels.general;
         }
-        &family.specialized[usize::from(call.plan.expert_major != 0)]
+        kernels.specialized.of(call)
     }
 }
 
