@@ -302,14 +302,14 @@ struct TinyCombine : Bf16Combine<Features::Pushes> {
   }
 };
 
-#define FERRO_GENERAL_AND_SPECIALIZED(name, ...) \
-  FERRO_LL_KERNEL(name, __VA_ARGS__)             \
+#define FERRO_LL_COMBINES(name, ...) \
+  FERRO_LL_KERNEL(name, __VA_ARGS__) \
   FERRO_SPECIALIZED_LL_KERNELS(name, specialized_combine, __VA_ARGS__)
 
-FERRO_GENERAL_AND_SPECIALIZED(ll_combine_bf16, Bf16Combine<Features::All>)
-FERRO_GENERAL_AND_SPECIALIZED(ll_combine_offered_bf16, Bf16Combine<Features::Offers>)
-FERRO_GENERAL_AND_SPECIALIZED(ll_combine_small_bf16, Bf16Combine<Features::Pushes>)
-FERRO_GENERAL_AND_SPECIALIZED(ll_combine_tiny_bf16, TinyCombine)
+FERRO_LL_COMBINES(ll_combine_bf16, Bf16Combine<Features::All>)
+FERRO_LL_COMBINES(ll_combine_offered_bf16, Bf16Combine<Features::Offers>)
+FERRO_LL_COMBINES(ll_combine_small_bf16, Bf16Combine<Features::Pushes>)
+FERRO_LL_COMBINES(ll_combine_tiny_bf16, TinyCombine)
 FERRO_LL_KERNEL(ll_combine_f16, LowLatencyCombine<PlainSums<Scalar::F16>>)
 FERRO_LL_KERNEL(ll_combine_f32, LowLatencyCombine<PlainSums<Scalar::F32>>)
 FERRO_LL_KERNEL(ll_combine_with_options, LowLatencyCombine<AnySums>)

@@ -43,7 +43,7 @@ FERRO_DEVICE T* workers_memory() {
 class LowLatencyCtx {
  public:
   const Call& call;
-  const Call& argument;  // of the kernel, which `call` may be a specialized copy of
+  const Call& argument;  // the kernel's own; `call` is this, or a specialized copy
 
   // Waits for the kernel before. It then starts the loads of the window's state, but waits for
   // none: the optimisation barriers at their uses let a warp start loading its rows first.

@@ -270,13 +270,13 @@ class LowLatencyDispatch {
   Arrival arrival_{};  // of the worker's next job
 };
 
-#define FERRO_GENERAL_AND_SPECIALIZED(name, ...)                                      \
+#define FERRO_LL_DISPATCHES(name, ...)                                                \
   FERRO_LL_KERNEL(name, __VA_ARGS__)                                                  \
   FERRO_SPECIALIZED_LL_KERNELS(name##_pull, specialized_dispatch<false>, __VA_ARGS__) \
   FERRO_SPECIALIZED_LL_KERNELS(name##_push, specialized_dispatch<true>, __VA_ARGS__)
 
-FERRO_GENERAL_AND_SPECIALIZED(ll_dispatch, LowLatencyDispatch<Encoding::Bytes>)
-FERRO_GENERAL_AND_SPECIALIZED(ll_dispatch_fp8_bf16, LowLatencyDispatch<Encoding::Fp8, Scalar::Bf16>)
+FERRO_LL_DISPATCHES(ll_dispatch, LowLatencyDispatch<Encoding::Bytes>)
+FERRO_LL_DISPATCHES(ll_dispatch_fp8_bf16, LowLatencyDispatch<Encoding::Fp8, Scalar::Bf16>)
 FERRO_LL_KERNEL(ll_dispatch_fp8_f16, LowLatencyDispatch<Encoding::Fp8, Scalar::F16>)
 FERRO_LL_KERNEL(ll_dispatch_fp8_f32, LowLatencyDispatch<Encoding::Fp8, Scalar::F32>)
 FERRO_LL_KERNEL(ll_dispatch_microscaled, LowLatencyDispatch<Encoding::Microscaled>)

@@ -88,12 +88,12 @@ FERRO_DEVICE void run_low_latency(const Call& call, const Call& argument) {
   FERRO_KERNEL(name, MAX_WARPS * 32) { run_low_latency<__VA_ARGS__>(call, call); }
 
 // One for each layout.
-#define FERRO_SPECIALIZED_LL_KERNELS(name, specialized, ...)      \
-  FERRO_KERNEL(name##_compact, MAX_WARPS * 32) {                  \
-    run_low_latency<__VA_ARGS__>(specialized(call, false), call); \
-  }                                                               \
-  FERRO_KERNEL(name##_expert, MAX_WARPS * 32) {                   \
-    run_low_latency<__VA_ARGS__>(specialized(call, true), call);  \
+#define FERRO_SPECIALIZED_LL_KERNELS(name, specialize, ...)      \
+  FERRO_KERNEL(name##_compact, MAX_WARPS * 32) {                 \
+    run_low_latency<__VA_ARGS__>(specialize(call, false), call); \
+  }                                                              \
+  FERRO_KERNEL(name##_expert, MAX_WARPS * 32) {                  \
+    run_low_latency<__VA_ARGS__>(specialize(call, true), call);  \
   }
 
 }  // namespace ferro_ep

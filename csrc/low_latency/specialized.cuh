@@ -8,7 +8,7 @@
 
 namespace ferro_ep {
 
-// The call is not split, and masks no rank.
+// The call is not split, and its buffer does not have `mask_missing`.
 FERRO_DEVICE Call specialized(const Call& argument, bool is_expert_major) {
   Call call = argument;
   call.phases = PHASE_SEND | PHASE_RECV;
@@ -24,7 +24,7 @@ FERRO_DEVICE Call specialized_dispatch(const Call& argument, bool is_expert_majo
   return call;
 }
 
-// The sum is the plan's own, with no options.
+// The sum has no options, except that it may apply the plan's weights.
 FERRO_DEVICE Call specialized_combine(const Call& argument, bool is_expert_major) {
   Call call = specialized(argument, is_expert_major);
   call.header.fields[FIELD_UNSUMMED] = false;

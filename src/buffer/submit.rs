@@ -285,7 +285,7 @@ impl Buffer {
     }
 
     /// Adds what a call needs to reach other domains through the proxy.
-    pub(super) fn frame(&self, call: &mut kernel_args::Call) {
+    fn frame(&self, call: &mut kernel_args::Call) {
         if let Some(Carrier::Proxy(over_proxy)) = &self.carrier {
             over_proxy.mailboxes.frame(call);
             call.proxy = over_proxy.proxy.reference();

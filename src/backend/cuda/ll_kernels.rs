@@ -1,7 +1,7 @@
 //! The low-latency kernels. A short call's time depends on the length of its kernel's code, so each
 //! call takes the one with the least.
 
-use super::ll_schedule::{ShortCombine, is_unsplit_and_unmasked};
+use super::ll_schedule::{ShortCombine, is_unsplit_without_mask_missing};
 use crate::error::Result;
 use crate::kernel_args::{Call, FIELD_UNSUMMED, Quantize, Scalar};
 use crate::sys::cuda::{Kernel, Module};
@@ -93,7 +93,7 @@ impl LowLatencyKernels {
             },
             Quantize::Mxfp8 | Quantize::Nvfp4 => return &self.microscale,
         };
-        if !is_unsplit_and_unmasked(call) {
+        if !is_unsplit_without_mask_missing(call) {
             return &kernels.general;
         }
         if call.ll_schedule.pushes == 0 { kernels.pull.of(call) } else { kernels.push.of(call) }
@@ -114,15 +114,16 @@ impl LowLatencyKernels {
             Scalar::F16 => return &self.combine_f16,
             Scalar::F32 => return &self.combine_f32,
         };
-        if !is_unsplit_and_unmasked(call) || !is_the_plans_own_sum(call) {
+        if !is_unsplit_without_mask_missing(call) || has_sum_options(call) {
             return &kernels.general;
         }
         kernels.specialized.of(call)
     }
 }
 
-fn is_the_plans_own_sum(call: &Call) -> bool {
-    call.header.field(FIELD_UNSUMMED) == 0
-        && call.in_rank_order == 0
-        && [call.ids, call.weights, call.biases[0]] == [0; 3]
+/// Those that `specialized_combine` leaves out. The plan's own weights are not among them.
+fn has_sum_options(call: &Call) -> bool {
+    call.header.field(FIELD_UNSUMMED) != 0
+        || call.in_rank_order != 0
+        || [call.ids, call.weights, call.biases[0]] != [0; 3]
 }

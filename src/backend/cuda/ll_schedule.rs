@@ -95,7 +95,7 @@ fn of_combine(call: &Call, common: LowLatencySchedule) -> LowLatencySchedule {
     }
     // Slices and offers add waits. A send phase of its own has none, and a rank that waits for a
     // missing one could itself be masked.
-    let may_wait = is_unsplit_and_unmasked(call);
+    let may_wait = is_unsplit_without_mask_missing(call);
     let presums =
         call.plan.expert_major != 0 && call.header.field(kernel_args::FIELD_UNSUMMED) == 0;
     let most_unoffered = if presums { MOST_PRESUMMED_TOKENS } else { MOST_PUSHED_TOKENS };
@@ -112,7 +112,7 @@ fn of_combine(call: &Call, common: LowLatencySchedule) -> LowLatencySchedule {
     }
 }
 
-pub(super) fn is_unsplit_and_unmasked(call: &Call) -> bool {
+pub(super) fn is_unsplit_without_mask_missing(call: &Call) -> bool {
     call.phases == kernel_args::PHASE_SEND | kernel_args::PHASE_RECV && call.masks_missing == 0
 }
 
