@@ -243,6 +243,14 @@ FERRO_DEVICE uint4 load_vector_if(bool wanted, uint64_t from) {
   return wanted ? __ldcs(at<uint4>(from)) : uint4{};
 }
 
+// A hint, which does nothing before sm_90. The address and `bytes` are multiples of 16.
+FERRO_DEVICE void prefetch_to_l2(uint64_t from, uint32_t bytes, uint64_t policy) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from),
+               "r"(bytes), "l"(policy));
+#endif
+}
+
 FERRO_DEVICE void discard_line(uint64_t line) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
@@ -297,11 +305,12 @@ FERRO_DEVICE void load_vector_async(void* to, uint64_t from) {
                : "memory");
 }
 
+// Zeros unless it is `wanted`, and `from` is then not read.
 FERRO_DEVICE void load_vector_async_if(bool wanted, void* to, uint64_t from, uint64_t policy) {
   asm volatile(
       "{ .reg .pred p;\n"
-      "setp.ne.u32 p, %3, 0;\n"
-      "@p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2; }" ::"r"(shared_address(to)),
+      "setp.eq.u32 p, %3, 0;\n"
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %2; }" ::"r"(shared_address(to)),
       "l"(from), "l"(policy), "r"(uint32_t(wanted))
       : "memory");
 }

@@ -10,8 +10,8 @@ FERRO_DEVICE T* warp_memory() {
 }
 
 // For each item in turn, `request(load)` calls `load(v, wanted, address)` for each of its vectors,
-// and later `use(vectors)` gets them. Those that were not wanted hold stale bytes. Half of the
-// warp's `memory`, of `PREFETCH_BYTES`, fills while the other half is used.
+// and later `use(vectors)` gets them. Those that were not wanted are zeros. Half of the warp's
+// `memory`, of `PREFETCH_BYTES`, fills while the other half is used.
 //
 // A lane gets the vectors that it loaded itself, unless it wants `kNeighbours`. The warp's loads
 // are then taken as one run, in which lane i loaded vector 32 v + i, and each lane gets a piece.

@@ -43,7 +43,7 @@ __device__ __noinline__ void sum_with_extras(const Call& call, uint32_t tile, Ad
 enum class Features {
   All,
   Offers,  // no slices, biases or order of the ranks
-  Pushes,  // nor offers
+  Pushes,  // nor offers, and a worker calls `sum_outputs` at most once
 };
 
 template <class Sums, Features kFeatures = Features::All>
@@ -63,6 +63,20 @@ struct LowLatencyCombine {
   WorkPartition received{};
   SlotAddend first_addend{};
 
+  FERRO_DEVICE LowLatencyCombine(const Call& call, const LowLatencyCtx& ctx)
+      : call(call), ctx(ctx) {
+    if (ctx.sends() && !ctx.signals() && !awaits_producer()) prefetch_rows_to_l2();
+  }
+
+  // If each row can have a worker, all are fetched while the plan's entries are still on their way.
+  // More rows would push the addends out of L2.
+  FERRO_DEVICE void prefetch_rows_to_l2() const {
+    const uint32_t row = ctx.worker(), bytes = CombineRule{call}.row_bytes();
+    const uint32_t rows = summary.rows <= call.ll_schedule.workers ? summary.rows : 0;
+    if (row < min(rows, call.header.capacity_rows) && lane() == 0)
+      ptx::prefetch_to_l2(row_at(call.rows, row, bytes), bytes, ptx::evict_first());
+  }
+
   // Each block that fails fills the whole output, since another block may have succeeded.
   FERRO_DEVICE static void fail(const Call& call) {
     fill_outputs_with_nan(call, threadIdx.x, blockDim.x);
@@ -70,6 +84,9 @@ struct LowLatencyCombine {
 
   FERRO_DEVICE bool is_ready() const { return ferro_ep::is_ready(header); }
 
+  FERRO_DEVICE bool awaits_producer() const {
+    return Sums::kHasOptions && call.row_counters.address;
+  }
   FERRO_DEVICE bool offers() const { return is_offering; }
   FERRO_DEVICE bool only_offers() const { return is_offering && !CombineRule{call}.presums(); }
   FERRO_DEVICE void withdraw_offers() { is_offering = false, has_withdrawn = true; }
@@ -119,8 +136,9 @@ struct LowLatencyCombine {
   }
 
   FERRO_DEVICE bool is_pushed(const RecvEntry& entry) const {
-    if (CombineRule{call}.is_presummed(entry.flags)) return !has_withdrawn;
-    return entry.flags && !is_offering && !is_read_in_place(entry.expert_or_rank, entry.flags);
+    const bool is_presummed = CombineRule{call}.is_presummed(entry.flags);
+    const bool stays = is_offering | is_read_in_place(entry.expert_or_rank, entry.flags);
+    return bool(entry.flags) & (is_presummed ? !has_withdrawn : !stays);
   }
 
   // Only the groups that start before `end` are pushed.
@@ -132,12 +150,12 @@ struct LowLatencyCombine {
     const uint32_t leaders = ballot(entry.flags & SLOT_LAST), group = group_of(leaders);
     const uint32_t starts = ballot((entry.flags & SLOT_FIRST) && position < end);
     const Peer peer = ctx.peer(entry.expert_or_rank);
-    Addend addend{0, rule.expert_weight(entry)};
-    if ((group & starts) && (group & leaders) && peer.is_mapped() && is_pushed(entry)) {
-      addend.from = row_at(call.rows, entry.row, rule.row_bytes());
-      if (entry.flags & SLOT_LAST) addend.to = peer.address(staged(entry.token, entry.slot));
-    }
-    return {addend,
+    // The barriers and each `&`, here and in `is_pushed`, keep the compiler from branching.
+    const uint64_t from = ptx::opt_barrier(row_at(call.rows, entry.row, rule.row_bytes()));
+    const uint64_t to = ptx::opt_barrier(peer.address(staged(entry.token, entry.slot)));
+    const bool is_in_batch = bool(group & starts) & bool(group & leaders);
+    const bool goes = is_in_batch & peer.is_mapped() & is_pushed(entry);
+    return {{goes ? from : 0, rule.expert_weight(entry), goes & is_among(leaders) ? to : 0},
             entry.row,
             group,
             ballot(is_alone(entry.flags)),
@@ -158,7 +176,7 @@ struct LowLatencyCombine {
     if (is_offering && tiles.first == 0) offer(part);
     if (only_offers()) return;
     const WorkPartition partition(call.ll_schedule.senders, ctx.worker(part), entry_count);
-    if (Sums::kHasOptions && call.row_counters.address) return send_as_produced(partition, tiles);
+    if (awaits_producer()) return send_as_produced(partition, tiles);
     partition.each_tile(tiles, [&](uint32_t tile) {
 #pragma unroll 1
       for (uint32_t first = partition.run.first; first < partition.run.end;) {
@@ -209,7 +227,7 @@ struct LowLatencyCombine {
     const bool exists = token < min(first + call.ll_schedule.warp_tokens, received.run.end);
     SendSlot slot{};
     if (exists) slot = rule.at_source(load_vector(at<SendSlot>(call.plan.slots) + index), index);
-    const bool adds = rule.is_addend(slot.flags),
+    const bool adds = rule.is_addend(slot.flags) && is_active(slot.rank),
                in_place = is_read_in_place(slot.rank, slot.flags);
     const uint64_t from = in_place ? row_at(call.rows, slot.row, rule.row_bytes())
                                    : call.window + staged(token, choice);
@@ -236,30 +254,38 @@ struct LowLatencyCombine {
     first_addend.addend.from = ptx::opt_barrier(first_addend.addend.from);
   }
 
+  // Makes one tile of the outputs of as many tokens as the warp holds, from `first` on.
+  FERRO_DEVICE void sum_outputs(uint32_t index, uint32_t first, SlotAddend mine) {
+    const ColumnTile tile(call, index);
+    if (is_offering && mine.place == SlotAddend::kSingleOfPeer) {
+      const Offer offer(ctx, mine.rank, first * call.plan.topk + lane());
+      mine.addend.from = offer.row(call, mine.rank);
+      lacks_offer |= !offer.has_arrived();
+      mine.place = SlotAddend::kInRows;
+      remote_bytes += tile.bytes;
+    }
+    if (kFeatures == Features::All && (call.in_rank_order || call.biases[0])) {
+      sum_with_extras<Sums>(ctx.argument, index, mine.addend, mine.rank);
+    } else {
+      Sums::template sum<true>(call, index, mine.addend, 0);
+    }
+    if (call.ll_schedule.discards)
+      tile.discard(mine.place == SlotAddend::kInRows ? 0 : mine.addend.from);
+  }
+
   FERRO_DEVICE void receive(Range tiles) {
-    received.each_tile(tiles, [&](uint32_t index) {
-      const ColumnTile tile(call, index);
-      SlotAddend mine = first_addend;
+    if constexpr (kFeatures == Features::Pushes) {
+      if (!received.is_empty()) sum_outputs(received.first_tile, received.run.first, first_addend);
+    } else {
+      received.each_tile(tiles, [&](uint32_t index) {
+        SlotAddend mine = first_addend;
 #pragma unroll 1
-      for (uint32_t first = received.run.first;; mine = slot_addend(first)) {
-        if (!is_active(mine.rank)) mine.addend.from = 0, mine.place = SlotAddend::kInRows;
-        if (is_offering && mine.place == SlotAddend::kSingleOfPeer) {
-          const Offer offer(ctx, mine.rank, first * call.plan.topk + lane());
-          mine.addend.from = offer.row(call, mine.rank);
-          lacks_offer |= !offer.has_arrived();
-          mine.place = SlotAddend::kInRows;
-          remote_bytes += tile.bytes;
+        for (uint32_t first = received.run.first;; mine = slot_addend(first)) {
+          sum_outputs(index, first, mine);
+          if ((first += call.ll_schedule.warp_tokens) >= received.run.end) break;
         }
-        if (kFeatures == Features::All && (call.in_rank_order || call.biases[0])) {
-          sum_with_extras<Sums>(ctx.argument, index, mine.addend, mine.rank);
-        } else {
-          Sums::template sum<true>(call, index, mine.addend, 0);
-        }
-        if (call.ll_schedule.discards)
-          tile.discard(mine.place == SlotAddend::kInRows ? 0 : mine.addend.from);
-        if ((first += call.ll_schedule.warp_tokens) >= received.run.end) break;
-      }
-    });
+      });
+    }
   }
 
   // Only a call without partial sums can lack an offer here, and such a call has no slices.
@@ -282,8 +308,7 @@ using Bf16Combine = LowLatencyCombine<PlainSums<Scalar::Bf16>, kFeatures>;
 // A combine with so few tokens that each narrow tile of the output can have a worker. The
 // blocks that have none end once they have sent, and leave their SMs to the next kernel.
 struct TinyCombine : Bf16Combine<Features::Pushes> {
-  FERRO_DEVICE TinyCombine(const Call& call, const LowLatencyCtx& ctx)
-      : LowLatencyCombine{call, ctx} {}
+  using LowLatencyCombine::LowLatencyCombine;
 
   FERRO_DEVICE bool is_receiver() const { return blockIdx.x < call.ll_schedule.receiving_blocks; }
 
@@ -295,9 +320,7 @@ struct TinyCombine : Bf16Combine<Features::Pushes> {
 
   FERRO_DEVICE bool finish(Range) const {
     if (received.is_empty()) return true;
-    Addend mine = first_addend.addend;
-    if (!is_active(first_addend.rank)) mine.from = 0;
-    sum_narrow_tile<Scalar::Bf16>(call, NarrowTile(call, received.first_tile), mine);
+    sum_narrow_tile<Scalar::Bf16>(call, NarrowTile(call, received.first_tile), first_addend.addend);
     return true;
   }
 };

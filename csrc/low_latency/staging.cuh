@@ -129,10 +129,6 @@ struct Staging {
     constexpr uint32_t kVectors = kLaneVectors<kScalar>;
     const bool is_inside = (tile * 32 + lane()) * kVectors * kVectorBytes < call.token_bytes;
     each_token<kVectors, true>(tile, tokens, [&](uint4(&vectors)[kVectors], Token token) {
-#pragma unroll
-      for (uint32_t v = 0; v < kVectors; ++v) {
-        if (!is_inside) vectors[v] = {};
-      }
       use(LaneChannels::widen<kScalar>(vectors), is_inside, token);
     });
   }

@@ -30,11 +30,16 @@ struct Tile {
 using ColumnTile = Tile<LL_TILE_BYTES>;
 using NarrowTile = Tile<LL_NARROW_TILE_BYTES>;
 
+// A slot without an addend loads zeros, and with this weight it adds -0. That changes no sum, not
+// even the sign of a zero, and takes less time than a branch.
+FERRO_DEVICE float weight_of(Addend addend) { return addend.from ? addend.weight : -0.0f; }
+
 // As `sum_rows`, for one tile. An addend that is `copied` bit for bit is a group of its own.
 // Sums that are `kOutputs` are the call's results, and if `kBiased` they begin with its biases.
 template <Scalar kScalar, bool kOutputs, bool kBiased>
 FERRO_DEVICE void sum_tile(const Call& call, ColumnTile tile, Addend mine, uint32_t copied) {
   constexpr uint32_t kVectors = ColumnTile::kVectors;
+  if (kOutputs) mine.weight = weight_of(mine);
   const uint32_t addends = ballot(mine.from), leaders = ballot(mine.to);
   // A token's last slot may add nothing, and yet it ends the sum.
   uint32_t unloaded = addends | leaders, unused = unloaded;
@@ -61,29 +66,30 @@ FERRO_DEVICE void sum_tile(const Call& call, ColumnTile tile, Addend mine, uint3
       }
     }
   };
+  const auto use = [&](uint4(&vectors)[kVectors]) {
+    const uint32_t next = lowest(unused);
+    unused &= unused - 1;
+    if (kOutputs || !(copied >> next & 1)) {
+      const float weight = shfl_from(next, mine.weight);
+#pragma unroll
+      for (uint32_t v = 0; v < kVectors; ++v) sums[v].add(weight, vectors[v]);
+      if (!(leaders >> next & 1)) return;
+#pragma unroll
+      for (uint32_t v = 0; v < kVectors; ++v) vectors[v] = sums[v].narrow();
+    }
+    const uint64_t to = shfl_from(next, mine.to) + tile.lane_offset();
+#pragma unroll
+    for (uint32_t v = 0; v < kVectors; ++v) {
+      if constexpr (kOutputs) {
+        if (tile.has(v)) *at<uint4>(to + v * kWarpBytes) = vectors[v];
+      } else {
+        remote::store_vector_if(tile.has(v), to + v * kWarpBytes, vectors[v], ptx::evict_last());
+      }
+    }
+    begin_sum();
+  };
   begin_sum();
-  cp_async_pipeline<kVectors>(
-      warp_memory<uint4>(), __popc(unused), request, [&](uint4(&vectors)[kVectors]) {
-        const uint32_t next = lowest(unused);
-        unused &= unused - 1;
-        const bool is_summed = kOutputs || !(copied >> next & 1);
-        if (is_summed) {
-          const float weight = shfl_from(next, mine.weight);
-          if (!kOutputs || addends >> next & 1) {
-#pragma unroll
-            for (uint32_t v = 0; v < kVectors; ++v) sums[v].add(weight, vectors[v]);
-          }
-          if (!(leaders >> next & 1)) return;
-#pragma unroll
-          for (uint32_t v = 0; v < kVectors; ++v) vectors[v] = sums[v].narrow();
-        }
-        const uint64_t to = shfl_from(next, mine.to) + tile.lane_offset();
-        const uint64_t policy = kOutputs ? ptx::evict_normal() : ptx::evict_last();
-#pragma unroll
-        for (uint32_t v = 0; v < kVectors; ++v)
-          remote::store_vector_if(tile.has(v), to + v * kWarpBytes, vectors[v], policy);
-        if (is_summed) begin_sum();
-      });
+  cp_async_pipeline<kVectors>(warp_memory<uint4>(), __popc(unused), request, use);
 }
 
 // Makes a tile of one token's output, whose slots are in the first lanes. A warp that runs alone
@@ -92,8 +98,7 @@ template <Scalar kScalar>
 FERRO_DEVICE void sum_narrow_tile(const Call& call, NarrowTile tile, Addend mine) {
   static_assert(NarrowTile::kVectors == 1);
   constexpr uint32_t kAtOnce = 8;
-  // A slot without an addend adds -0, which changes no sum, not even the sign of a zero.
-  if (!mine.from) mine.weight = -0.0f;
+  mine.weight = weight_of(mine);
   const uint64_t to = shfl_from(call.plan.topk - 1, mine.to);
   Vector<kScalar> sum{};
   uint32_t first = 0;

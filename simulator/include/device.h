@@ -55,6 +55,8 @@ using Change = uint64_t (*)(uint64_t word, uint64_t first, uint64_t second);
 uint64_t update(uint64_t word, Change change, uint64_t first, uint64_t second, Site site);
 uint32_t arrive(uint32_t* counter);
 void fence_system();
+// There is no cache, so this only checks the address.
+void prefetch_to_l2(uint64_t from, uint32_t bytes, Site site);
 void discard_line(uint64_t line, Site site);
 
 // ---- Asynchronous and bulk copies ----

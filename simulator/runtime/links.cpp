@@ -228,6 +228,8 @@ void fence_system() {
   land(lane.history);
 }
 
+void prefetch_to_l2(uint64_t from, uint32_t bytes, Site site) { access(from, bytes, 16, site); }
+
 void discard_line(uint64_t line, Site site) {
   memset(access(line, kLineBytes, kLineBytes, site).bytes, kGarbage, kLineBytes);
 }

@@ -250,6 +250,7 @@ pub const SCENARIOS: &[(&str, Scenario, Columns)] = rows! {
     decode::a_decode_step => HL | HDL | LL | DL | NET,
     decode::a_few_tokens_of_any_payload => LL,
     decode::a_tiny_combine_gives_the_same_sums => LL,
+    decode::a_combine_just_too_large_to_be_small_sums_everything => LL,
     decode::specialized_and_general_kernels_agree => LL,
     decode::offered_rows_are_pushed_if_a_peer_offers_none => LL,
     decode::offered_rows_outlast_their_readers => LL,

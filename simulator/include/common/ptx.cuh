@@ -114,6 +114,9 @@ inline void fence_release() { fence_system(); }
 inline uint64_t evict_first() { return 1; }
 inline uint64_t evict_normal() { return 2; }
 inline uint64_t evict_last() { return 3; }
+inline void prefetch_to_l2(uint64_t from, uint32_t bytes, uint64_t, CALLER) {
+  simulator::prefetch_to_l2(from, bytes, site);
+}
 inline void discard_line(uint64_t line, CALLER) { simulator::discard_line(line, site); }
 
 // ---- Launches ----
@@ -136,7 +139,8 @@ inline void load_vector_async(void* to, uint64_t from, CALLER) {
   simulator::load_async(to, from, 16, site);
 }
 inline void load_vector_async_if(bool wanted, void* to, uint64_t from, uint64_t, CALLER) {
-  if (wanted) load_vector_async(to, from, site);
+  if (wanted) return load_vector_async(to, from, site);
+  *static_cast<uint4*>(to) = {};
 }
 inline void load_word_async(void* to, uint64_t from, CALLER) {
   simulator::load_async(to, from, 4, site);

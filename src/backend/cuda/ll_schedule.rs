@@ -119,9 +119,9 @@ pub(super) fn is_unsplit_without_mask_missing(call: &Call) -> bool {
 /// The combines that have a kernel with less code to fetch. All send plain bf16 rows in one slice.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum ShortCombine {
-    /// It may make offers.
+    /// It may make offers, or is too large to be small.
     Offered,
-    /// It makes no offers.
+    /// It makes no offers, and each worker sums one tile of at most as many tokens as a warp holds.
     Small,
     /// It is small, and each narrow tile of its output has a worker.
     Tiny,
@@ -132,8 +132,11 @@ impl ShortCombine {
         let has_options = call.travels_as_fp8() || call.row_counters.address != 0;
         let has_extras = call.in_rank_order != 0 || call.biases[0] != 0;
         let is_plain = call.scalar == Scalar::Bf16 && !has_options && !has_extras;
+        let WorkerTable { tiles, runs } = schedule.senders;
+        let fits =
+            tiles.by == schedule.tiles && call.header.tokens <= runs.by * schedule.warp_tokens;
         let short = match schedule.receiving_blocks {
-            0 if schedule.offers_above != u32::MAX => Self::Offered,
+            0 if schedule.offers_above != u32::MAX || !fits => Self::Offered,
             0 => Self::Small,
             _ => Self::Tiny,
         };

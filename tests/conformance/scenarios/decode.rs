@@ -297,6 +297,18 @@ pub fn a_tiny_combine_gives_the_same_sums(rank: Rank) {
     });
 }
 
+/// A small combine gives each of its 30 workers one tile of at most four tokens. So with three tiles
+/// it ends at 40 tokens, and a row of 31 tiles is too wide for it.
+pub fn a_combine_just_too_large_to_be_small_sums_everything(rank: Rank) {
+    for (tokens, hidden) in [(vec![41, 40], 1040), (vec![1], 15_368)] {
+        let row_arenas = vec![Arena::Ordinary];
+        let step = Step { tokens, hidden, row_arenas, topk: 8, experts: 40, ..Step::default() };
+        rank.with(rank.config(step.tokens[0], hidden, 8).sms(2), |fixture| {
+            step.run(fixture);
+        });
+    }
+}
+
 /// A whole call takes a specialized kernel. A split call takes the general one, and so does a sum with
 /// any one option.
 pub fn specialized_and_general_kernels_agree(rank: Rank) {
