@@ -33,6 +33,9 @@ FERRO_DEVICE Early early_steps(const InternodeCtx& ctx, const CallHeader& header
       kept.chunk_tokens != call.chunk_tokens) {
     return Early::Nothing;
   }
+  // A combine can have fewer frames than its dispatch. An early reply would then let the source
+  // reuse a frame whose first request is still on its way.
+  if (ctx.is_reused(kept.longest_batch, 0)) return Early::Nothing;
   // The ranks agree on whether they presum, and no source then gives weights or an order.
   return CombineRule{call}.presums() ? Early::Replies : Early::Serves;
 }

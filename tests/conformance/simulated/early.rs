@@ -69,13 +69,37 @@ pub fn only_a_presummed_combine_after_its_dispatch_takes_one_trip() {
                 assert_eq!(trips(&usual, &[Dispatch, CombineWeights]), (2, false));
                 assert_eq!(trips(&Step { unsummed: true, ..step(rank) }, &[Dispatch]), (2, false));
             });
-            // The later chunks wait for their requests, and the last also for a frame.
-            for (size, expected) in SIZES[1..].iter().zip([2, 4]) {
+            // The later chunks wait for their requests. If they also wait for frames, none is early.
+            for (size, expected) in SIZES[1..].iter().zip([(2, true), (5, false)]) {
                 rank.with(sized(rank, *size), |fixture| {
                     let step = Step { tokens: vec![size.0], hidden: 64, ..step(rank) };
-                    assert_eq!(trips(own, fixture, &step, &[Dispatch]), (expected, true));
+                    assert_eq!(trips(own, fixture, &step, &[Dispatch]), expected);
                 });
             }
+        });
+    }
+}
+
+/// An early reply would free the frame of a request that is still on its way. The next request in
+/// that frame would then overtake it, and be counted in its place.
+pub fn a_slow_first_request_is_not_overtaken_in_its_frame() {
+    for test_config in MODES {
+        simulate(4, STEADY, |own| {
+            let rank = test_config.two_nodes().rank(own);
+            rank.with(sized(rank, SIZES[2]), |fixture| {
+                let step = Step { tokens: vec![SIZES[2].0], hidden: 64, ..step(rank) };
+                let mut prepared = Prepared::new(fixture, &step);
+                prepared.run_call(fixture, Dispatch);
+                let mut delay = Duration::from_millis(if rank.is_last() { 400 } else { 0 });
+                own.links().set_fault(rank.index(), move |write| {
+                    if write.counter() < COUNTER_REPLIES {
+                        write.delay = std::mem::take(&mut delay);
+                    }
+                    Fate::Delivered
+                });
+                prepared.run_call(fixture, Combine);
+                prepared.check(fixture, Combine);
+            });
         });
     }
 }

@@ -44,6 +44,7 @@ pub const TESTS: &[Test] = rows! {
     network::damaged_writes_stay_within_bounds => Nothing,
     network::many_damaged_writes_stay_within_bounds => Time,
     early::only_a_presummed_combine_after_its_dispatch_takes_one_trip => Nothing,
+    early::a_slow_first_request_is_not_overtaken_in_its_frame => Nothing,
     early::ranks_that_differ_as_they_may_get_the_right_sums => Nothing,
     early::ranks_that_differ_as_they_may_get_the_right_sums_at_every_size => Time,
     early::a_rank_that_goes_wrong_after_a_dispatch_fails_the_combine_everywhere => Nothing,
