@@ -87,8 +87,6 @@ pub const SUITES: &[Suite] = &[
             config: TestConfig::HOST.two_nodes(), needs: Nothing, other_rank_counts: &[2, 12] },
     Suite { name: "across_domains::host_latency_mode", column: HDL, ranks: Threads(4),
             config: TestConfig::HOST.two_nodes().latency(), needs: Nothing, other_rank_counts: &[] },
-    Suite { name: "across_domains::sweep_uneven", column: H, ranks: Threads(6),
-            config: uneven(TestConfig::HOST), needs: Time, other_rank_counts: &[] },
     Suite { name: "across_domains::sweep_no_local", column: H, ranks: Threads(RANKS),
             config: TestConfig::HOST.no_local(), needs: Time, other_rank_counts: &[] },
     Suite { name: "across_domains::sweep_latency_mode", column: HL, ranks: Threads(4),

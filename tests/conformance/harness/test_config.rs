@@ -99,6 +99,7 @@ impl TestConfig {
             });
             return;
         }
+        assert!((0..ranks).all(|rank| (self.domain_of)(rank) == 0), "only the simulator has racks");
         // GPU tests take turns, since freeing memory in one would wait for the kernels of another.
         static GPU_TURN: Mutex<()> = Mutex::new(());
         let _turn = (self.backend == Backend::Cuda).then(|| {

@@ -54,6 +54,17 @@ pub fn an_absent_rank_joins_later(rank: Rank) {
         Step { masked: Some(LOST), ..step() }.run(&mut fixture);
         fixture
     });
+    // An absent rank is expected in its neighbour's domain, and is refused if it comes from another.
+    if let [own, neighbours, ..] = rank.test_config.domains(rank.count()).0[LOST..]
+        && own != neighbours
+    {
+        let config = config(rank).build().unwrap();
+        let outcome = match early {
+            Some(mut fixture) => fixture.buffer.regroup(rank.group),
+            None => Buffer::join(rank.group, &config, LOST, rank.count()).map(drop),
+        };
+        return assert_says(outcome, &["rank 0", "one NVLink domain", "beside the others"]);
+    }
     let mut fixture = match early {
         Some(mut fixture) => {
             fixture.buffer.regroup(rank.group).unwrap();
