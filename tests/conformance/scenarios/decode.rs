@@ -422,7 +422,12 @@ pub fn a_call_that_falls_back_to_the_throughput_protocol_warns_once(rank: Rank) 
     rank.with(rank.config(64, 272, 4), |fixture| {
         let at_set_up = fixture.buffer.warnings().len();
         microbatch(fixture, 1).run(fixture);
+        Step { experts: 512 * rank.count(), ..Step::default() }.run(fixture);
         assert_eq!(fixture.buffer.warnings().len(), at_set_up);
+        // No plan has enough experts to give more to each of four ranks.
+        if rank.count() == 4 {
+            return;
+        }
         Step { experts: 513 * rank.count(), ..Step::default() }.run(fixture);
         let [warning] = &fixture.buffer.warnings()[at_set_up..] else { panic!("not one warning") };
         assert!(warning.contains("throughput protocol") && warning.contains("512 experts"));

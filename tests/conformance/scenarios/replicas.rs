@@ -295,8 +295,11 @@ pub fn an_absent_rank_gets_no_replica(rank: Rank) {
         plan_and_check(&mut fixture, &expected);
 
         let mapping = &expected.mappings[rank.index()];
-        // A lone survivor has no rank to give rows to.
-        assert_eq!(mapping.iter().any(|&expert| expert >= 0), rank.count() > 2);
+        // A survivor that is alone in its domain has no rank to give rows to.
+        let domains = fixture.buffer.domains();
+        let is_neighbour = |other| other != rank.index() && domains[other] == domains[rank.index()];
+        let has_neighbour = (LOST + 1..rank.count()).any(is_neighbour);
+        assert_eq!(mapping.iter().any(|&expert| expert >= 0), has_neighbour);
         let mut tensors = transfer(&mut fixture, mapping, 8);
         let outcome = fixture.run_collective(|it| tensors.copy(it).and_then(|()| tensors.sum(it)));
         outcome.unwrap();
