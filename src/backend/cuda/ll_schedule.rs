@@ -119,9 +119,9 @@ pub(super) fn is_unsplit_without_mask_missing(call: &Call) -> bool {
 /// The combines that have a kernel with less code to fetch. All send plain bf16 rows in one slice.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum ShortCombine {
-    /// It may make offers, or is too large to be small.
+    /// It may make offers, or has more tokens or tiles than `Small` allows.
     Offered,
-    /// It makes no offers, and each worker sums one tile of at most as many tokens as a warp holds.
+    /// It makes no offers, and each worker sums one tile of at most `warp_tokens` tokens.
     Small,
     /// It is small, and each narrow tile of its output has a worker.
     Tiny,

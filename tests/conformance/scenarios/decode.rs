@@ -424,7 +424,7 @@ pub fn a_call_that_falls_back_to_the_throughput_protocol_warns_once(rank: Rank) 
         microbatch(fixture, 1).run(fixture);
         Step { experts: 512 * rank.count(), ..Step::default() }.run(fixture);
         assert_eq!(fixture.buffer.warnings().len(), at_set_up);
-        // No plan has enough experts to give more to each of four ranks.
+        // Four ranks then have all 2,048 experts that a plan allows.
         if rank.count() == 4 {
             return;
         }
