@@ -82,7 +82,12 @@ class WarpSmem {
       // The lanes of one instruction all get the policy of one of them. Rows that L2 should keep go
       // last, so that they wait there for less time.
       const bool is_kept = to && policy != ptx::evict_first();
-      if (to && !is_kept) remote::bulk_store(to, data(offset), bytes, ptx::evict_first());
+#pragma unroll 1
+      for (uint32_t done = 0; done < bytes; done += kTurnBytes) {
+        if (!to || is_kept) continue;
+        remote::bulk_store(to + done, data(offset + done), min(kTurnBytes, bytes - done),
+                           ptx::evict_first());
+      }
       if (ballot(is_kept) && is_kept) remote::bulk_store(to, data(offset), bytes, policy);
       ptx::bulk_commit();
     } else {
@@ -118,6 +123,10 @@ class WarpSmem {
   }
 
  private:
+  // The lanes take turns at bulk stores of so many bytes, so that a warp writes to all its
+  // destinations at once and not to one after the other.
+  static constexpr uint32_t kTurnBytes = 28 * kLineBytes;
+
   FERRO_DEVICE void load_vectors(uint32_t lanes, uint64_t from, uint32_t offset, uint32_t bytes) {
     each_vector(lanes, from, offset, bytes, [](uint64_t address, uint4* vector) {
       remote::load_vector_async(vector, address);
