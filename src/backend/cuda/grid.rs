@@ -115,7 +115,7 @@ impl Budget {
         // The ring then holds only partial sums, so the shared L2 has room for more chunks.
         let reads_in_place =
             call.operation == Operation::Combine && call.header.rows_sym_offset != 0;
-        if reads_in_place && !call.travels_as_fp8() { 2 * running } else { running }
+        if reads_in_place && !call.travels_as_fp8() { (running * 5).div_ceil(3) } else { running }
     }
 
     /// Also gives the call its schedule.
