@@ -83,6 +83,12 @@ class Peer {
     return ptx::load<T>(row_at(address(offset), index, sizeof(T)));
   }
 
+  // As `get`, in one 16-byte access.
+  template <class T>
+  FERRO_DEVICE T get_vector(uint64_t offset, uint32_t index) const {
+    return bit_cast<T>(ptx::load_vector(address(offset), index));
+  }
+
   FERRO_DEVICE uint64_t get_flag(uint64_t offset) const {
     return ptx::load_relaxed(address(offset));
   }

@@ -100,4 +100,10 @@ FERRO_DEVICE T load_vector(const T* from) {
   return bit_cast<T>(__ldca(reinterpret_cast<const uint4*>(from)));
 }
 
+// Likewise one store, of element `index` of the array at `to`.
+template <class T>
+FERRO_DEVICE void store_vector(uint64_t to, uint32_t index, const T& value) {
+  ptx::store_vector(row_at(to, index, sizeof value), bit_cast<uint4>(value));
+}
+
 }  // namespace ferro_ep

@@ -51,6 +51,8 @@ FERRO_DEVICE void record_no_rows(const Call& call) {
   at<Source>(call.plan.sources)[call.ranks] = {};
 }
 
+FERRO_DEVICE uint32_t plan_id(uint64_t epoch) { return uint32_t(epoch) | 1u << PLAN_ID_BITS; }
+
 // When a plan was routed, and among which ranks.
 struct PlanStamp {
   uint64_t epoch;
@@ -83,7 +85,7 @@ FERRO_DEVICE void record_outcome(const Call& call, PlanStamp stamp, uint32_t row
   summary.mask = mask;
   summary.all_tokens = all_tokens;
   summary.tokens = call.header.tokens;
-  summary.id = uint32_t(epoch) | 1u << PLAN_ID_BITS;
+  summary.id = plan_id(epoch);
 }
 
 // Takes an entry that `src_rank` has sent into the plan.
@@ -94,7 +96,7 @@ FERRO_DEVICE void record_entry(const Call& call, uint32_t index, RecvEntry entry
   if (!plan.expert_major)
     at<int32_t>(plan.row_ids)[value_index(call, entry)] = entry.expert_or_rank;
   entry.expert_or_rank = src_rank;
-  ptx::store_vector(row_at(plan.entries, index, sizeof entry), bit_cast<uint4>(entry));
+  store_vector(plan.entries, index, entry);
 }
 
 // The last warp of a grid copies the counts to the host, which polls `ready`.

@@ -9,31 +9,26 @@ namespace ferro_ep {
 constexpr uint64_t kOpened = offsetof(WindowState, signals.opened);
 constexpr uint64_t kHeaders = offsetof(WindowState, signals.headers);
 
-FERRO_DEVICE const CallHeader* received_headers(const Call& call, uint64_t epoch) {
+FERRO_DEVICE CallHeader* received_headers(const Call& call, uint64_t epoch) {
   return own_state(call).signals.headers[epoch % 2];
 }
 
-// A warp sends this rank's header to all. It also says that this rank's earlier calls are over and
-// that its tensors are ready.
+// A warp sends this rank's header to all. The opening flag then publishes it, and also says that
+// this rank's earlier calls are over and that its tensors are ready.
 FERRO_DEVICE void send_header(const Call& call, uint64_t epoch, CallHeader header) {
   header.fields[FIELD_MASK] = mask_digest(call);
   const uint32_t index = epoch % 2 * MAX_RANKS + call.rank;
   each_active_rank(call, [&](uint32_t rank) { peer_of(call, rank).put(kHeaders, index, header); });
-  signal_all(call, kOpened, epoch);
 }
 
 // A warp of each block opens a call on a routed plan, and fills the block's `peers`. Whichever
-// block runs first sends the header and reports.
+// block runs first signals and reports.
 FERRO_DEVICE Action open_call(const Call& call, uint64_t epoch, PeerTensors* peers) {
-  const CallHeader own = planned_header_under_mask(call);
   const bool is_reporter = ballot(lane() == 0 && atomicAdd(&control(call).arrivals, 1) == 0);
   if (is_reporter) {
-    send_header(call, epoch, own);
-    // The header's fence has also published the send entries of a joined routing.
-    if (call.is_joined) {
-      each_active_rank(
-          call, [&](uint32_t rank) { peer_of(call, rank).signal(kClosed, call.rank, epoch - 1); });
-    }
+    // A joined routing has opened this call already, but has not published its send entries.
+    if (!call.is_joined) send_header(call, epoch, planned_header_under_mask(call));
+    signal_all(call, call.is_joined ? kClosed : kOpened, epoch - call.is_joined);
   }
   if (!wait_for_all(call, kOpened, epoch, is_reporter)) return Action::Skip;
 

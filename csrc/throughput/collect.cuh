@@ -13,13 +13,17 @@ FERRO_DEVICE uint32_t collect_jobs(const Call& call, uint32_t warps) {
   return max(warps / call.ranks, 1u) * call.ranks;
 }
 
-// A warp does one of those jobs, once all ranks have closed the routing. Their send entries stay
-// unchanged until this rank takes part in a later call, unless they have masked it. It may then
-// fetch anything, so an entry is checked before it is used as an index.
+FERRO_DEVICE uint32_t collected_rank(const Call& call, uint32_t job) {
+  return (call.rank + job) % call.ranks;
+}
+
+// A warp does one of those jobs, once its source has closed the routing. The send entries stay
+// unchanged until this rank takes part in a later call, unless the source has masked it. It may
+// then fetch anything, so an entry is checked before it is used as an index.
 FERRO_DEVICE void collect(const Call& call, uint32_t job, uint32_t jobs) {
   constexpr uint32_t kInFlight = 4;
   const PlanRef& plan = call.plan;
-  const uint32_t src_rank = (call.rank + job) % call.ranks;
+  const uint32_t src_rank = collected_rank(call, job);
   const Peer peer = peer_of(call, src_rank);
   const PlanSummary summary = *at<PlanSummary>(plan.summary);
   const Source source = at<Source>(plan.sources)[src_rank];
@@ -29,7 +33,7 @@ FERRO_DEVICE void collect(const Call& call, uint32_t job, uint32_t jobs) {
   if (summary.overflow || part.first == part.end) return;
 
   const auto fetch = [&](uint32_t index) {
-    return peer.get<RecvEntry>(call.layout.send_entries, send_entry_index(source, index));
+    return peer.get_vector<RecvEntry>(call.layout.send_entries, send_entry_index(source, index));
   };
   // The token of the entry before the warp's next.
   uint32_t edge = lane() == 0 && part.first > all.first ? fetch(part.first - 1).token : 0;

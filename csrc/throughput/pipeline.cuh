@@ -119,7 +119,10 @@ class Pipeline {
   // The last job to finish lets the peer jobs start. If the other ranks have given up on this one,
   // the entries may be those of a later call, and it ends this rank's waits instead.
   FERRO_DEVICE void collect_job(uint32_t job, uint32_t jobs) {
-    collect(call_, job, jobs);
+    const uint32_t src_rank = collected_rank(call_, job);
+    // A masked rank sets no flag, and has no entries.
+    if (!ballot(is_masked(call_, src_rank) || !wait_for_flag(call_, kClosed, src_rank, epoch_ - 1)))
+      collect(call_, job, jobs);
     if (!finishes_last(control(call_).parts_collected, jobs) || lane() != 0) return;
     if (timed_out_rank(call_) != kNone || is_masked_by_peers(call_))
       return give_up_on(call_, call_.rank);

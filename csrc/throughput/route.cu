@@ -38,13 +38,15 @@ class Router {
     each_thread(call_.ranks, [&](uint32_t rank) { shared_.peers[rank] = peer_of(call_, rank); });
 
     // 1. Claim parts and count their slots. The block that counts the last one opens the call.
-    const auto claim = [&] { return is_poisoned(call_) ? ~0u : atomicAdd(&state.tickets, 1); };
+    const auto claim = [&] {
+      const uint32_t ticket = atomicAdd(&state.tickets, 1);  // in flight beside the check
+      return is_poisoned(call_) ? kNone : ticket;
+    };
     uint32_t parts = 0;
     for (uint32_t part = thread_result(claim); part < gridDim.x; part = thread_result(claim)) {
       parts |= 1u << part;
       count(part, true);
-      if (thread_result([&] { return ptx::arrive(&state.parts_counted); }) == gridDim.x - 1)
-        send_counts();
+      if (thread_result([&] { return ptx::arrive(&state.parts_counted); }) == gridDim.x - 1) open();
     }
     if (!parts && thread_result([&] { return state.poisoned; })) {
       if (warp() == 0) record_no_rows(call_);
@@ -57,11 +59,13 @@ class Router {
     // counts from then on, so a block that holds no part must not read them.
     const bool is_reporter = parts & 1;
     if (parts && wait_for_counts(is_reporter)) {
-      const bool fits = lay_out(is_reporter);
       for (uint32_t left = parts; left; left &= ~(1u << highest(left))) {
-        if (left != parts) count(highest(left), false);  // only the last part's are still here
-        if (fits) assign_rows(highest(left));
-        clear_tables(highest(left));
+        const uint32_t part = highest(left);
+        if (left != parts) count(part, false);  // only the last part's are still here
+        lay_out(part);
+        assign_rows(part);
+        if (part == 0 && warp() == 0) record();
+        clear_tables(part);
         if (call_.is_joined) continue;
         const uint32_t assigned = thread_result([&] { return ptx::arrive(&state.parts_assigned); });
         if (assigned == gridDim.x - 1 && warp() == 0) signal_all(call_, kClosed, epoch_);
@@ -123,7 +127,9 @@ class Router {
     each_lane(bins_.size(), [&](uint32_t bin) { counts[bin] = 0; });
     __syncwarp();
     each_route(call_, bins_, experts_, own_tokens(part),
-               [&](uint32_t index, int64_t id, float, const Route& route) {
+               [&](uint32_t index, int64_t id, float weight, const Route& route) {
+                 // The weights are loaded beside the ids, so that `assign_rows` finds them in L2.
+                 ptx::opt_barrier(__float_as_uint(weight));
                  const uint32_t tokens = route.rank_lanes & ballot(route.flags & SLOT_LAST);
                  if (!route.flags) {
                    if (id != -1 && publishes) atomicMax(&control(call_).first_bad_slot, ~index);
@@ -148,31 +154,41 @@ class Router {
     });
   }
 
-  // The sum of one bin over those of the tables in `range` that are `wanted`.
-  template <class Filter>
-  FERRO_DEVICE uint32_t sum_of(const uint32_t* tables, Range range, uint32_t bin,
-                               Filter wanted) const {
-    constexpr uint32_t kInFlight = 16;
-    uint32_t sum = 0;
+  // Calls `visit(table, count)` with one bin's count in each of the first `size` of the `tables`.
+  template <class Visit>
+  FERRO_DEVICE void each_count(const uint32_t* tables, uint32_t size, uint32_t bin,
+                               Visit visit) const {
+    constexpr uint32_t kInFlight = 8;
 #pragma unroll 1
-    for (uint32_t first = range.first; first < range.end; first += kInFlight) {
+    for (uint32_t first = 0; first < size; first += kInFlight) {
+      uint32_t counts[kInFlight];
 #pragma unroll
-      for (uint32_t i = 0; i < kInFlight; ++i) {
-        sum += first + i < range.end && wanted(first + i) ? tables[(first + i) * bins_.size() + bin]
-                                                          : 0;
-      }
+      for (uint32_t i = 0; i < kInFlight; ++i)
+        counts[i] = tables[min(first + i, size - 1) * bins_.size() + bin];
+#pragma unroll
+      for (uint32_t i = 0; i < kInFlight; ++i)
+        if (first + i < size) visit(first + i, counts[i]);
     }
-    return sum;
   }
 
   FERRO_DEVICE uint32_t sum_of_parts(uint32_t parts, uint32_t bin) const {
-    return sum_of(part_counts(0), {0, parts}, bin, [](uint32_t) { return true; });
+    uint32_t sum = 0;
+    each_count(part_counts(0), parts, bin, [&](uint32_t, uint32_t count) { sum += count; });
+    return sum;
   }
 
   FERRO_DEVICE bool is_active(uint32_t rank) const { return !shared_.peers[rank].is_masked(); }
 
-  // Sends this rank's counts to all, which opens the call.
-  FERRO_DEVICE void send_counts() {
+  // Sends this rank's counts and header to all, and opens the call. A joined dispatch opens too,
+  // with a header that lacks what depends on the counts: see `record`.
+  FERRO_DEVICE void open() {
+    // The last two warps, which mostly have no bins, send a header each.
+    if (const uint32_t is_dispatch = warps() - 1 - warp(); is_dispatch <= call_.is_joined) {
+      CallHeader header = is_dispatch ? call_.joined_header : call_.header;
+      if (is_dispatch) header.fields[FIELD_PLAN] = plan_id(epoch_);
+      header.is_joined = call_.is_joined;
+      send_header(call_, epoch_ + is_dispatch, header);
+    }
     each_thread(bins_.size(), [&](uint32_t bin) {
       const uint32_t total = sum_of_parts(gridDim.x, bin);
 #pragma unroll 1
@@ -181,7 +197,7 @@ class Router {
       }
     });
     __syncthreads();
-    if (warp() == 0) send_header(call_, epoch_, call_.header);
+    if (warp() == 0) signal_all(call_, kOpened, epoch_ + call_.is_joined);
     uint32_t& first_bad_slot = control(call_).first_bad_slot;
     if (threadIdx.x == 32 && first_bad_slot) {
       report_bad_slot(call_, epoch_, ~first_bad_slot);
@@ -196,23 +212,29 @@ class Router {
   FERRO_DEVICE bool wait_for_counts(bool is_reporter) {
     return warp_result([&] {
       if (!wait_for_all(call_, kOpened, epoch_, is_reporter)) return false;
-      if (check(is_reporter).fields_agree()) return true;
+      if (check(is_reporter).action() == Action::Proceed) return true;
       // Blocks without a part learn of a mismatch as they would of a timeout.
       ptx::store_relaxed(call_.window + kTimedOutRank, call_.rank + 1);
       return false;
     });
   }
 
-  // Turns all ranks' counts into the start of each of this rank's bins, and says whether every
-  // rank has the capacity for its rows. The reporting block also writes the plan's tables.
-  FERRO_DEVICE bool lay_out(bool is_reporter) {
+  // Turns all ranks' counts into the start of each of a part's bins. With the first part, it also
+  // writes the plan's tables.
+  FERRO_DEVICE void lay_out(uint32_t part) {
+    const bool is_reporter = part == 0;
     const uint32_t* counts = at<uint32_t>(call_.window + call_.layout.counts);
     const uint32_t me = call_.rank, ranks = call_.ranks;
     each_thread(bins_.size(), [&](uint32_t bin) {
-      const auto active = [&](uint32_t rank) { return is_active(rank); };
-      const uint32_t before = sum_of(counts, {0, me}, bin, active);
-      totals_[bin] = before + sum_of(counts, {me, ranks}, bin, active);
-      bases_[bin] = before;
+      uint32_t total = 0, before = 0;
+      each_count(counts, ranks, bin, [&](uint32_t rank, uint32_t count) {
+        if (rank == me) before = total;
+        if (is_active(rank)) total += count;
+      });
+      totals_[bin] = total;
+      // Send entries stay on this rank, so other ranks' slots do not come before them.
+      const bool numbers_entries = bin >= bins_.slots_of(0) && bin < bins_.slots_of(ranks);
+      bases_[bin] = (numbers_entries ? 0 : before) + sum_of_parts(part, bin);
     });
     // Where each source's entries start. The last warps go first, as they had no bins above.
 #pragma unroll 1
@@ -246,25 +268,30 @@ class Router {
           [&](uint32_t local, uint32_t start) { bases_[first + local] += start; });
       first_sent = __reduce_add_sync(kAllLanes, first_sent);
       if (lane() != 0) continue;
-      bases_[bins_.slots_of(rank)] = first_sent;
+      bases_[bins_.slots_of(rank)] += first_sent;
       shared_.needed_rows[rank] = plan_.expert_major ? rows : totals_[bins_.tokens_of(rank)];
     }
-    return warp_result([&] {
-      const auto needed = [&](uint32_t rank) { return shared_.needed_rows[rank]; };
-      const uint32_t overflow = check(is_reporter).overflow(needed);
-      if (is_reporter) {
-        record_outcome(call_, {epoch_, control(call_).generation, mask_digest(call_)}, needed(me),
-                       overflow, totals_ + experts_.first_expert(me));
-      }
-      return overflow == 0;
-    });
+    __syncthreads();
   }
 
-  // Gives every slot of a part its final row, and writes its send entry.
+  // A warp of the reporting block checks that every rank has the capacity for its rows. It also
+  // completes this rank's copy of each joined dispatch's header, as `planned_header` would have.
+  FERRO_DEVICE void record() const {
+    const auto needed = [&](uint32_t rank) { return shared_.needed_rows[rank]; };
+    const uint32_t overflow = check(true).overflow(needed);
+    each_active_rank(call_, [&](uint32_t rank) {
+      if (!received_headers(call_, epoch_)[rank].is_joined) return;
+      CallHeader& header = received_headers(call_, epoch_ + 1)[rank];
+      header.needed_rows = needed(rank);
+      header.unrouted = overflow ? UNROUTED_OVERFLOW : 0;
+    });
+    record_outcome(call_, {epoch_, control(call_).generation, mask_digest(call_)},
+                   needed(call_.rank), overflow, totals_ + experts_.first_expert(call_.rank));
+  }
+
+  // Gives every slot of a part its final row, and writes its send entry. The row may lie past its
+  // rank's capacity, but no call follows a plan that has overflowed.
   FERRO_DEVICE void assign_rows(uint32_t part) {
-    each_thread(bins_.size(),
-                [&](uint32_t bin) { totals_[bin] = bases_[bin] + sum_of_parts(part, bin); });
-    __syncthreads();
     uint32_t* counts = own_counts();
     each_route(call_, bins_, experts_, own_tokens(part),
                [&](uint32_t index, int64_t, float weight, const Route& route) {
@@ -272,23 +299,24 @@ class Router {
                  const uint32_t entry_bin = bins_.slots_of(route.rank), below = lanes_below(lane());
                  const uint32_t row_lanes = lanes_of_row_bin(plan_, route);
                  const SendSlot slot{
-                     totals_[row_bin] + counts[row_bin] + __popc(row_lanes & below),
-                     totals_[entry_bin] + counts[entry_bin] + __popc(route.rank_lanes & below),
+                     bases_[row_bin] + counts[row_bin] + __popc(row_lanes & below),
+                     bases_[entry_bin] + counts[entry_bin] + __popc(route.rank_lanes & below),
                      weight,
                      uint16_t(route.expert),
                      uint8_t(route.rank),
                      route.flags};
                  __syncwarp();
                  if (index != kNone)
-                   at<SendSlot>(plan_.slots)[index] = route.flags ? slot : SendSlot{};
+                   store_vector(plan_.slots, index, route.flags ? slot : SendSlot{});
                  if (route.flags) {
                    if (lane() == highest(row_lanes)) counts[row_bin] += __popc(row_lanes);
                    if (lane() == highest(route.rank_lanes))
                      counts[entry_bin] += __popc(route.rank_lanes);
                    const uint16_t local_expert = route.expert - experts_.first_expert(route.rank);
-                   at<RecvEntry>(call_.window + call_.layout.send_entries)[slot.entry] = {
+                   const RecvEntry entry{
                        index / plan_.topk,          slot.row,   weight, local_expert,
                        uint8_t(index % plan_.topk), route.flags};
+                   store_vector(call_.window + call_.layout.send_entries, slot.entry, entry);
                  }
                  __syncwarp();
                });

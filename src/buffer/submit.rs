@@ -137,8 +137,8 @@ impl Buffer {
         let mut dispatch = self.dispatch_call(plan, tokens, input, output)?;
         if !self.takes_low_latency(&dispatch) {
             let is_joined = self.carrier.is_none().into();
-            let route = self.route_call(plan, routing)?;
-            self.submit_route(plan, &kernel_args::Call { is_joined, ..route })?;
+            let (route, joined_header) = (self.route_call(plan, routing)?, dispatch.header);
+            self.submit_route(plan, &kernel_args::Call { is_joined, joined_header, ..route })?;
             return self.submit(&kernel_args::Call { is_joined, ..dispatch }).map(|()| None);
         }
         set_routing(&mut dispatch, routing, ids_kind);

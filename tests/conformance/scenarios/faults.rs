@@ -126,6 +126,7 @@ pub fn calls_that_differ(rank: Rank) {
         ("experts", Step { experts: 17, ..usual.clone() }, [Dispatch; 2]),
         ("layout", Step::default(), [Dispatch; 2]),
         ("dtype", Step { dtype: DType::F16, ..usual.clone() }, [DispatchPlanned; 2]),
+        ("dtype", Step { dtype: DType::F16, ..usual.clone() }, [Dispatch; 2]),
         ("row bytes", Step { hidden: 8, ..usual.clone() }, [Combine; 2]),
         ("weighted", Step { weighting: Weighting::None, ..usual.clone() }, [Combine; 2]),
         ("plan", usual.clone(), [Combine; 2]),

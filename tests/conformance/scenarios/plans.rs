@@ -91,10 +91,12 @@ pub fn a_short_output_leaves_the_plan_routed(rank: Rank) {
     });
 }
 
-/// One rank after the other makes two calls where the others make one.
+/// One rank after the other makes two calls where the others make one. With skewed routing, all must
+/// still agree on which rank is too busy to push its tokens.
 pub fn a_dispatch_is_a_routing_and_a_planned_dispatch(rank: Rank) {
+    let skewed = Step { layout: EXPERT_MAJOR, pattern: Pattern::LastExperts(4), ..Step::default() };
     rank.with_default(|fixture| {
-        for (turn, step) in variants().enumerate() {
+        for (turn, step) in variants().chain(vec![skewed; rank.count()]).enumerate() {
             let mut prepared = Prepared::new(fixture, &step);
             let calls: &[_] = match turn % rank.count() == rank.index() {
                 true => &[Call::Route, Call::DispatchPlanned],

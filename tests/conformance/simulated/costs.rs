@@ -70,13 +70,14 @@ fn step(tokens: usize) -> Step {
 }
 
 pub fn the_throughput_protocol_keeps_its_bounds() {
-    use Call::{Combine, CombineBackward, CombineWeights, DispatchPlanned, Route};
+    use Call::{Combine, CombineBackward, CombineWeights, Dispatch, DispatchPlanned, Route};
     let (compact, ordinary) = (step(64), vec![Arena::Ordinary]);
     let expert_major = Step { layout: EXPERT_MAJOR, ..step(64) };
     let staged = Step { row_arenas: ordinary, ..expert_major.clone() };
     let calls = [Route, DispatchPlanned, Combine, CombineBackward, CombineWeights];
     let complaints = [
         check("compact", TestConfig::SIMULATED, &compact, &calls[..3]),
+        check("compact", TestConfig::SIMULATED, &compact, &[Dispatch]),
         check("expert-major", TestConfig::SIMULATED, &expert_major, &calls),
         check("expert-major, staged", TestConfig::SIMULATED, &staged, &calls[..3]),
         check("compact", TestConfig::PLAIN_LOADS.simulated(), &compact, &calls[..3]),
