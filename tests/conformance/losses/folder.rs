@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
-use std::{fs, thread};
+use std::{fs, process, thread};
 
 use ferro_ep::group::{Bootstrap, Message, Transfer, Transport};
 use ferro_ep::{Error, Result};
@@ -37,9 +37,9 @@ impl FolderGroup {
     }
 }
 
-/// The file appears whole or not at all.
+/// The file appears whole or not at all, even if several processes write it at once.
 pub fn write_atomically(path: &Path, bytes: &[u8]) {
-    let draft = PathBuf::from(format!("{}.draft", path.display()));
+    let draft = PathBuf::from(format!("{}.draft-{}", path.display(), process::id()));
     fs::write(&draft, bytes).and_then(|()| fs::rename(draft, path)).unwrap();
 }
 
