@@ -164,12 +164,12 @@ struct alignas(16) CallHeader {
   // A symmetric offset is `(region + 1) << REGION_SHIFT | offset`, or 0 for ordinary memory.
   uint64_t rows_sym_offset, scales_sym_offset, tokens_sym_offset;
   uint32_t tokens;
-  uint32_t is_joined;  // as in `Call`: a routing's header has then come with its dispatch's
+  uint32_t is_chained;  // as in `Call`: a routing's header has then come with its dispatch's
 };
 
 // Written by peers, polled by the owner. An epoch is the number of a call, the same on all ranks.
 struct alignas(128) Signals {
-  // By the epoch's parity, since a joined dispatch opens together with its routing.
+  // By the epoch's parity, since a chained dispatch opens together with its routing.
   CallHeader headers[2][MAX_RANKS];
   uint64_t opened[MAX_RANKS];  // the epoch of the last call that each rank has opened
   uint64_t closed[MAX_RANKS];  // likewise, closed
@@ -401,7 +401,7 @@ struct Call {
   uint64_t host_counts;  // HostCounts for routing to fill, or 0
   // Set in both a routing and the dispatch right after it. The routing then opens both calls, and
   // the dispatch closes both and collects the entries. Ranks need not agree on it.
-  uint32_t is_joined;
+  uint32_t is_chained;
 
   // Across NVLink domains. `chunk_tokens` and `ring.chunks` then describe the mailboxes.
   InternodeLayout internode;
@@ -425,7 +425,7 @@ struct Call {
 
   ReplicaArgs replicas;  // if it has a step, the call has no operation, plan or header
 
-  CallHeader joined_header;  // in a joined routing, the `header` of its dispatch
+  CallHeader chained_header;  // in a chained routing, the `header` of its dispatch
 };
 
 }  // namespace ferro_ep

@@ -25,10 +25,12 @@ FERRO_DEVICE void send_header(const Call& call, uint64_t epoch, CallHeader heade
 // block runs first signals and reports.
 FERRO_DEVICE Action open_call(const Call& call, uint64_t epoch, PeerTensors* peers) {
   const bool is_reporter = ballot(lane() == 0 && atomicAdd(&control(call).arrivals, 1) == 0);
-  if (is_reporter) {
-    // A joined routing has opened this call already, but has not published its send entries.
-    if (!call.is_joined) send_header(call, epoch, planned_header_under_mask(call));
-    signal_all(call, call.is_joined ? kClosed : kOpened, epoch - call.is_joined);
+  if (is_reporter && call.is_chained) {
+    // The routing has opened this call already. Closing the routing publishes its send entries.
+    signal_all(call, kClosed, epoch - 1);
+  } else if (is_reporter) {
+    send_header(call, epoch, planned_header_under_mask(call));
+    signal_all(call, kOpened, epoch);
   }
   if (!wait_for_all(call, kOpened, epoch, is_reporter)) return Action::Skip;
 

@@ -58,7 +58,7 @@ class Pipeline {
   FERRO_DEVICE Pipeline(const Call& call, uint64_t epoch, WarpSmem<kUseTma>& smem, Work& work)
       : call_(call), peers_(peer_table()), smem_(smem), work_(work), epoch_(epoch) {}
 
-  // A warp draws tickets until none is left. They number the jobs that collect for a joined
+  // A warp draws tickets until none is left. They number the jobs that collect for a chained
   // routing, then the local jobs, and then the stages. Stage s has the producers of chunk s, and
   // the consumers of chunk s - lag.
   FERRO_DEVICE void run(Action action) {
@@ -317,7 +317,7 @@ class Pipeline {
   WarpSmem<kUseTma>& smem_;
   Work& work_;
   uint64_t epoch_;
-  bool is_collected_ = !kSourceProduces || !call_.is_joined;
+  bool is_collected_ = !kSourceProduces || !call_.is_chained;
 };
 
 // The body of a kernel whose `Work` is built from the call and the warp's shared memory.

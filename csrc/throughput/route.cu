@@ -55,7 +55,7 @@ class Router {
     }
 
     // 2. With all ranks' counts, give each slot of those parts its row. The block that finishes the
-    // last part closes the call, unless a dispatch is joined to it. Peers may overwrite their
+    // last part closes the call, unless a dispatch is chained to it. Peers may overwrite their
     // counts from then on, so a block that holds no part must not read them.
     const bool is_reporter = parts & 1;
     if (parts && wait_for_counts(is_reporter)) {
@@ -66,7 +66,7 @@ class Router {
         assign_rows(part);
         if (part == 0 && warp() == 0) record();
         clear_tables(part);
-        if (call_.is_joined) continue;
+        if (call_.is_chained) continue;
         const uint32_t assigned = thread_result([&] { return ptx::arrive(&state.parts_assigned); });
         if (assigned == gridDim.x - 1 && warp() == 0) signal_all(call_, kClosed, epoch_);
       }
@@ -76,7 +76,7 @@ class Router {
 
     // 3. Once all ranks have closed, their send entries are complete. Fetch this rank's.
     const auto is_closed = [&] { return wait_until_closed(call_, epoch_, is_reporter); };
-    if (!call_.is_joined && warp_result(is_closed)) {
+    if (!call_.is_chained && warp_result(is_closed)) {
       const uint32_t grid_warps = gridDim.x * warps(), jobs = collect_jobs(call_, grid_warps);
 #pragma unroll 1
       for (uint32_t job = grid_thread() / 32; job < jobs; job += grid_warps)
@@ -179,15 +179,18 @@ class Router {
 
   FERRO_DEVICE bool is_active(uint32_t rank) const { return !shared_.peers[rank].is_masked(); }
 
-  // Sends this rank's counts and header to all, and opens the call. A joined dispatch opens too,
+  // Sends this rank's counts and header to all, and opens the call. A chained dispatch opens too,
   // with a header that lacks what depends on the counts: see `record`.
   FERRO_DEVICE void open() {
     // The last two warps, which mostly have no bins, send a header each.
-    if (const uint32_t is_dispatch = warps() - 1 - warp(); is_dispatch <= call_.is_joined) {
-      CallHeader header = is_dispatch ? call_.joined_header : call_.header;
-      if (is_dispatch) header.fields[FIELD_PLAN] = plan_id(epoch_);
-      header.is_joined = call_.is_joined;
-      send_header(call_, epoch_ + is_dispatch, header);
+    if (warp() == warps() - 1) {
+      CallHeader header = call_.header;
+      header.is_chained = call_.is_chained;
+      send_header(call_, epoch_, header);
+    } else if (warp() == warps() - 2 && call_.is_chained) {
+      CallHeader header = call_.chained_header;
+      header.fields[FIELD_PLAN] = plan_id(epoch_);
+      send_header(call_, epoch_ + 1, header);
     }
     each_thread(bins_.size(), [&](uint32_t bin) {
       const uint32_t total = sum_of_parts(gridDim.x, bin);
@@ -197,7 +200,7 @@ class Router {
       }
     });
     __syncthreads();
-    if (warp() == 0) signal_all(call_, kOpened, epoch_ + call_.is_joined);
+    if (warp() == 0) signal_all(call_, kOpened, call_.is_chained ? epoch_ + 1 : epoch_);
     uint32_t& first_bad_slot = control(call_).first_bad_slot;
     if (threadIdx.x == 32 && first_bad_slot) {
       report_bad_slot(call_, epoch_, ~first_bad_slot);
@@ -275,12 +278,12 @@ class Router {
   }
 
   // A warp of the reporting block checks that every rank has the capacity for its rows. It also
-  // completes this rank's copy of each joined dispatch's header, as `planned_header` would have.
+  // completes this rank's copy of each chained dispatch's header, as `planned_header` would have.
   FERRO_DEVICE void record() const {
     const auto needed = [&](uint32_t rank) { return shared_.needed_rows[rank]; };
     const uint32_t overflow = check(true).overflow(needed);
     each_active_rank(call_, [&](uint32_t rank) {
-      if (!received_headers(call_, epoch_)[rank].is_joined) return;
+      if (!received_headers(call_, epoch_)[rank].is_chained) return;
       CallHeader& header = received_headers(call_, epoch_ + 1)[rank];
       header.needed_rows = needed(rank);
       header.unrouted = overflow ? UNROUTED_OVERFLOW : 0;

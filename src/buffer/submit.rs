@@ -136,10 +136,10 @@ impl Buffer {
         let ids_kind = self.check_routing(plan, routing)?;
         let mut dispatch = self.dispatch_call(plan, tokens, input, output)?;
         if !self.takes_low_latency(&dispatch) {
-            let is_joined = self.carrier.is_none().into();
-            let (route, joined_header) = (self.route_call(plan, routing)?, dispatch.header);
-            self.submit_route(plan, &kernel_args::Call { is_joined, joined_header, ..route })?;
-            return self.submit(&kernel_args::Call { is_joined, ..dispatch }).map(|()| None);
+            let is_chained = self.carrier.is_none().into();
+            let (route, chained_header) = (self.route_call(plan, routing)?, dispatch.header);
+            self.submit_route(plan, &kernel_args::Call { is_chained, chained_header, ..route })?;
+            return self.submit(&kernel_args::Call { is_chained, ..dispatch }).map(|()| None);
         }
         set_routing(&mut dispatch, routing, ids_kind);
         let index = self.submit_low_latency(&mut dispatch, phases)?;
